@@ -1,0 +1,77 @@
+"""Leave-one-out measurements against refitting, and the null against real noise."""
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from scipy.linalg import subspace_angles
+from torch import nn
+
+from uws_crop.lab.errors import InputError
+from uws_crop.subspace import fit_basis, leave_one_out, summarise_stability
+
+
+def noise(count, *shape):
+    torch.manual_seed(0)
+    return [{"w": torch.randn(shape).double()} for _ in range(count)]
+
+
+@pytest.mark.parametrize("kind", ["model", "feature"])
+@pytest.mark.parametrize("with_origin", [False, True])
+def test_each_row_is_a_refit_without_that_source(kind, with_origin):
+    *sources, start = noise(7, 9, 7)
+    origin = start if with_origin else None
+    everyone = fit_basis(sources, 3, kind, origin)
+    for i, row in leave_one_out(sources, 3, kind, origin).iterrows():
+        others = fit_basis(sources[:i] + sources[i + 1 :], 3, kind, origin)
+        pairs = zip(everyone.factors["w"], others.factors["w"], strict=True)
+        angles = np.degrees(
+            [subspace_angles(*(f.numpy().T if kind == "model" else f.numpy() for f in p)) for p in pairs]
+        )
+        update = sources[i]["w"] - (origin or others.mean)["w"]
+        captured = float(others.project({"w": update})["w"].norm() / update.norm()) ** 2
+        assert [row.worst_angle, row.mean_angle, row.captured] == pytest.approx([angles.max(), angles.mean(), captured])
+
+
+@pytest.mark.parametrize("kind", ["model", "feature"])
+def test_adapters_agree_with_their_merged_models(kind):
+    def adapted(seed):
+        torch.manual_seed(0)
+        base = nn.ModuleDict({"q": nn.Linear(12, 10, bias=False)}).double()
+        torch.manual_seed(seed)
+        return get_peft_model(base, LoraConfig(r=2, target_modules=["q"], init_lora_weights=False))
+
+    factored = leave_one_out([adapted(seed) for seed in range(1, 6)], 3, kind)
+    dense = leave_one_out([adapted(seed).merge_and_unload() for seed in range(1, 6)], 3, kind, adapted(0).unload())
+    columns = ["worst_angle", "mean_angle", "captured"]
+    np.testing.assert_allclose(factored[columns], dense[columns], atol=1e-6)
+    assert 0.3 < factored.captured.mean() / factored.null_captured.mean() < 3
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("model", (40, 50)), ("model", (3, 3)), ("feature", (20, 30))])
+def test_the_null_is_what_noise_gives(kind, shape):
+    torch.manual_seed(0)
+    sources = [{f"w{i}": torch.randn(shape) for i in range(20)} for _ in range(10)]
+    table = summarise_stability(leave_one_out(sources, 5, kind)).mean()
+    for measure in "worst_angle", "mean_angle", "captured":
+        assert table[measure] == pytest.approx(table[f"null_{measure}"], rel=0.15)
+
+
+def test_ten_noise_sources_give_a_worst_angle_near_ninety_degrees():
+    trials = leave_one_out(noise(10, 64, 64), 8)
+    assert trials.worst_angle.max() > 87 and trials.null_worst_angle.max() > 87
+
+
+def test_shared_directions_beat_the_null():
+    planted = noise(1, 500, 3)[0]["w"]
+    sources = [{"w": planted @ torch.randn(3).double() + torch.randn(500) / 100} for _ in range(10)]
+    row = summarise_stability(leave_one_out(sources, variance=0.99)).loc["w"]
+    assert row["rank"] == 3 and row.worst_angle < 2 < 30 < row.null_worst_angle
+    assert row.captured > 0.99 and row.null_captured < 0.05
+
+
+def test_a_holdout_costs_one_rank():
+    assert fit_basis(noise(10, 50), 9).ranks == {"w": (9,)}
+    with pytest.raises(InputError, match=r"Rank 9 is not identifiable.*less one held out.*at least 11 sources"):
+        leave_one_out(noise(10, 50), 9)
+    assert set(leave_one_out(noise(10, 50), variance=1)["rank"]) == {8}
