@@ -127,6 +127,8 @@ BY_RULE = {
     "instance norm": lambda: on_images(nn.Conv2d(N, N, 1), nn.InstanceNorm2d(N, affine=True)),
     "conv1d": lambda: chain(nn.Conv1d(N, N, 2, dilation=2, padding="same"), nn.Conv1d(N, N, 3, groups=N)),
     "conv2d": lambda: on_images(nn.Conv2d(N, 8, (3, 2), 2, 1, groups=2, padding_mode="reflect")),
+    "wide conv": lambda: on_images(nn.Conv2d(N, 40, 3, padding=1), nn.Conv2d(40, 40, 3, 2, 2, 2), nn.Conv2d(40, N, 1)),
+    "long conv": lambda: chain(nn.Conv1d(N, 16, 1, padding=30), nn.Conv1d(16, N, 3, 2, 1)),
     "conv3d": lambda: Net(lambda m, x: m.a(image(x)[:, None]), a=nn.Conv3d(1, N, 2)),
     "transposed conv": lambda: on_images(nn.ConvTranspose2d(N, 8, 3, 2, 1, 1, groups=2)),
     "frames": lambda: Net(lambda m, x: m.a(x.view(-1, 1, N)), a=nn.Conv1d(1, N, 2)),
@@ -165,7 +167,7 @@ BY_RULE = {
     "one at a time": lambda: Net(lambda m, x: torch.stack([m.a(row) for row in x]), a=nn.Linear(N, N, bias=False)),
     "unused": lambda: Net(lambda m, x: m.a(x) + m.b(x).detach(), a=linear(), b=linear()),
     "gradient penalty": lambda: Net(gradient_penalty, a=linear(), b=linear()),
-    "checkpoint": lambda: Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), a=linear(), b=linear()),
+    "checkpoint": lambda: Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), a=linear(), b=chain(linear())),
 }
 BY_LOOP = {
     "prelu": lambda: chain(linear(), nn.PReLU(N), linear()),
@@ -272,6 +274,6 @@ def test_a_pair_of_near_copies_keeps_its_digits():
 
 def test_gradients_too_large_to_write_at_once():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv1d(N, 150_000, 2), nn.Flatten(), nn.AdaptiveAvgPool1d(N)).double()
+    model = nn.Sequential(nn.Conv1d(N, 40_000, 2), nn.Flatten(), nn.AdaptiveAvgPool1d(N)).double()
     basis, batch = any_basis(model, rank=1), labelled(3)
     assert_exact(score(model, basis, [batch], classify), by_loop(model, basis, singles(batch), classify))

@@ -22,7 +22,7 @@ from ...lab.errors import InputError
 def rebuilt(batch: Any, part: Callable[[Any], Any]) -> Any:
     """The same kind of container with `part` of each thing in it. Anything that is no container comes back as it is."""
     if isinstance(batch, MutableMapping):
-        twin = copy.copy(batch)
+        twin: Any = copy.copy(batch)
         for key, value in batch.items():
             twin[key] = part(value)
         return twin

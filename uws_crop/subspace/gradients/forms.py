@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # %% ../../../nbs/lib/subspace/gradients/forms.ipynb #3f0582b6
@@ -85,10 +86,10 @@ class Lookup:
 
     def along(self, directions: Tensor) -> Tensor:
         tables = directions.unflatten(1, (self.entries, -1))
-        return torch.stack([table[self.ids].mul_(self.right).sum((1, 2)) for table in tables], 1)
+        return torch.stack([F.embedding(self.ids, table).mul_(self.right).sum((1, 2)) for table in tables], 1)
 
     def between(self, u: Tensor, v: Tensor) -> Tensor:
-        return u[self.ids].mT @ (self.right @ v)
+        return F.embedding(self.ids, u).mT @ (self.right @ v)
 
 
 def _added_up(ids: Tensor, rows: Tensor, entries: int) -> Tensor:
@@ -98,9 +99,10 @@ def _added_up(ids: Tensor, rows: Tensor, entries: int) -> Tensor:
 # %% ../../../nbs/lib/subspace/gradients/forms.ipynb #c0ac363f
 @dataclass
 class Deferred:
-    """Gradients that are computed when asked for."""
+    """Gradients that are computed when asked for, with `scratch` entries of working memory for each example."""
 
     dense: Callable[[slice], Tensor]
+    scratch: int = 0
 
 
 Measurable = Dense | Outer | Lookup

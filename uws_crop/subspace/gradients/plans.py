@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .graph import Graph, Node, axis, output_shape
+from .graph import Errors, Graph, Node, axis, output_shape
 from .ownership import Layout, Scattered, layout_of, owners, probes
 from .rules import rule_for
 
@@ -35,6 +35,8 @@ class Plan:
     uses: dict[str, list[Use]]  # an empty list where the losses do not depend on the parameter
     looped: list[str]
     reusable: bool  # whether it holds for any batch with the same signature
+    streams: bool = False  # whether the graph may be freed as the backward pass goes
+    opaque: bool = False  # whether only a real `backward()` can be trusted to reach every parameter
 
 
 def _orientation(node: Node, transposed: bool | None) -> bool | None:
@@ -75,11 +77,22 @@ def _uses(graph: Graph, leaf: int, layout_at: Callable[[int, int], Layout | None
             return None  # a use for each example: padding every one to the whole batch would take its square
     return uses
 
+
+def _streams(graph: Graph, uses: list[Use]) -> bool:
+    """Not if the backward pass would free a preparation, or if a saved tensor is checkpointed and can be read once."""
+    passed = {graph.nodes[number] for number in graph.downstream(use.number for use in uses)}
+    for use in uses:
+        node = graph.nodes[use.number]
+        saved = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved"))
+        if node.next_functions[use.slot][0] in passed or any(tensor.unpack_hook for tensor in saved):
+            return False
+    return True
+
 # %% ../../../nbs/lib/subspace/gradients/plans.ipynb #0fa46662
-def make_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, dict[int, Tensor | None]]:
+def make_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, Errors]:
     """A plan for this graph, and the errors that were computed on the way, by operation."""
     if graph.is_opaque():
-        return Plan({}, list(parameters), reusable=True), {}
+        return Plan({}, list(parameters), reusable=True, opaque=True), {}
     size = len(graph.losses)
     reached = graph.downstream(graph.leaves[leaf] for leaf in parameters.values() if leaf in graph.leaves)
     edges = [edge for operand in reached for edge in graph.consumers[operand]]
@@ -101,5 +114,5 @@ def make_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, dic
             uses[name] = found
     taken = [use for found in uses.values() for use in found]
     reusable = not taken or (all(use.layout.confirmed for use in taken) and not graph.routes_rows())
-    plan = Plan(uses, [name for name in parameters if name not in uses], reusable)
+    plan = Plan(uses, [name for name in parameters if name not in uses], reusable, _streams(graph, taken))
     return plan, {use.number: errors[use.number] for use in taken}

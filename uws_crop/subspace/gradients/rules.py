@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .convolutions import kernel_gradients
 from .forms import Deferred, Dense, Form, Lookup, Outer
 from .graph import Node, operand_shape, output_shape
 
@@ -149,29 +150,10 @@ def _batch_norm(node: Node, slot: int) -> Rule | None:
 
 # %% ../../../nbs/lib/subspace/gradients/rules.ipynb #06dc71d4
 def _convolution(node: Node, slot: int) -> Rule | None:
-    def gradients(errors: Tensor, group: Group) -> Deferred:
-        return Deferred(partial(kernels, group(errors), group(node._saved_input)))
+    def kernel(errors: Tensor, group: Group) -> Form:
+        return kernel_gradients(node, group(errors), group(node._saved_input))
 
-    def kernels(errors: Tensor, inputs: Tensor, part: slice) -> Tensor:
-        errors, inputs, shape = errors[part], inputs[part], operand_shape(node, slot)
-        images = errors.shape[0] * errors.shape[1]
-        _, found, _ = torch.ops.aten.convolution_backward(
-            errors.flatten(0, 2)[None],
-            inputs.flatten(0, 2)[None],
-            errors.new_empty(images * shape[0], *shape[1:]),  # only its shape is read
-            None,
-            node._saved_stride,
-            node._saved_padding,
-            node._saved_dilation,
-            node._saved_transposed,
-            node._saved_output_padding,
-            images * node._saved_groups,
-            [False, True, False],
-        )
-        found = found.reshape(*errors.shape[:2], *shape)
-        return found[:, 0] if errors.shape[1] == 1 else found.sum(1)
-
-    return None if slot == 0 else Rule(_by_image, gradients) if slot == 1 else _by_channel()
+    return None if slot == 0 else Rule(_by_image, kernel) if slot == 1 else _by_channel()
 
 # %% ../../../nbs/lib/subspace/gradients/rules.ipynb #5be5f9e5
 _RULES: dict[str, Callable[[Node, int], Rule | None]] = {
