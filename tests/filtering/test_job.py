@@ -1,0 +1,194 @@
+"""The whole job on the bundled example: its results, resuming, and what it will not overwrite."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from score_oracle import by_loop
+
+from uws_crop.filtering import example
+from uws_crop.filtering.config import Filter
+from uws_crop.filtering.job import FilterJob
+from uws_crop.filtering.report import against_random, count_rows
+from uws_crop.lab.errors import InputError
+from uws_crop.lab.parameters import assigned_names
+
+NOTEBOOK = Path(__file__).parents[2] / "nbs/filter.ipynb"
+
+
+@pytest.fixture(scope="module")
+def bundled(tmp_path_factory):
+    """The folder that the notebook leaves, run as the manual says."""
+    folder = tmp_path_factory.mktemp("filter") / "my results"
+    command = [sys.executable, "-m", "papermill", NOTEBOOK, "-p", "out", folder]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.index("rows to score, in about") < done.stderr.index("scoring:")
+    return folder
+
+
+@pytest.fixture
+def config(bundled, tmp_path):
+    return example.with_example(Filter(out=tmp_path / "out"), bundled / "example")
+
+
+def pool(config):
+    return pd.read_json(config.data, lines=True)
+
+
+def own_loss(model, rows):
+    texts = [torch.tensor(example.tokenizer(row.pop("text"))) for row in rows]
+    ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=-100)
+    each = F.cross_entropy(model(ids[:, :-1].clamp(0)).mT, ids[:, 1:], reduction="none")
+    return each.sum(1) / (ids[:, 1:] >= 0).sum(1)
+
+
+def test_the_notebook_declares_the_configs_parameters():
+    [cell] = [cell for cell in nbformat.read(NOTEBOOK, 4).cells if "parameters" in cell.metadata.get("tags", [])]
+    defaults = {}
+    exec(cell.source, {}, defaults)
+    assert defaults == dict(Filter()) and list(defaults) == assigned_names(cell.source)
+
+
+def test_the_example_drops_its_spoilt_sentences(bundled, config):
+    kept = pd.read_json(bundled / "kept.jsonl", lines=True)
+    assert len(kept) == 1200 and (kept.quality == "clean").mean() > 0.97
+    assert kept.equals(pool(config).set_index("id").loc[sorted(kept.id)].reset_index())
+    assert "tells you something" in against_random(pd.read_parquet(bundled / "scores.parquet"))
+    assert (bundled / "filter.ipynb").exists() and (bundled / "stability.parquet").exists()
+
+
+def test_the_saved_scores_are_those_of_a_loop(bundled, config):
+    job, rows = FilterJob(config), pool(config)[::100]
+    expected = by_loop(job.model, job.basis, [[row] for row in rows.to_dict("records")], own_loss)
+    saved = pd.read_parquet(bundled / "scores.parquet").set_index("id").loc[rows.id]
+    np.testing.assert_allclose(saved[["loss", "grad_norm", "share", "agreement"]], expected, 1e-4, 1e-6)
+
+
+def test_a_loss_of_ones_own_on_a_csv_file_with_a_saved_basis(bundled, config, tmp_path, monkeypatch):
+    monkeypatch.setattr(example, "own_loss", own_loss, raising=False)
+    pool(config)[:99].drop(columns="id").to_csv(tmp_path / "pool.csv", sep=";", index=False)
+    changes = {"loss": f"{example.__name__}:own_loss", "sources": None, "basis": bundled / "basis.safetensors"}
+    job = FilterJob(config.but(data=tmp_path / "pool.csv", **changes))
+    scores = job.score()
+    np.testing.assert_allclose(scores.agreement, pd.read_parquet(bundled / "scores.parquet").agreement[:99], 0, 1e-5)
+    assert job.select(scores).tolist() == pd.read_csv(job.kept_path, sep=";").id.tolist()
+    assert job.stability() is None
+
+
+def test_sources_of_noise_are_said_to_tell_nothing(config, tmp_path):
+    torch.manual_seed(0)
+    for n in range(10):
+        noisy = {name: weight + torch.randn_like(weight) for name, weight in load_file(config.origin).items()}
+        save_file(noisy, tmp_path / f"noise-{n}.safetensors")
+    assert "no more than a random one" in against_random(FilterJob(config.but(sources=f"{tmp_path}/noise-*")).score())
+
+
+def test_selecting_again_never_rescores(bundled, tmp_path, monkeypatch):
+    shutil.copytree(bundled, tmp_path / "moved")
+    monkeypatch.setattr(example.Model, "forward", torch.no_grad()(example.Model.forward))  # scoring would be refused
+    job = FilterJob(Filter(out=tmp_path / "moved", by="loss", highest=False, keep=0.1, groups="quality", batch_size=7))
+    assert job.estimate() == 0
+    scores = job.score().assign(quality=pool(job.config).quality)
+    expected = [group.nsmallest(int(0.1 * len(group) + 0.5), "loss").index for _, group in scores.groupby("quality")]
+    assert list(job.select(scores)) == sorted(np.concatenate(expected))
+
+
+def test_rows_with_nothing_to_score_are_counted_and_never_kept(config, tmp_path):
+    pairs = [("the owl", "eats mice"), ("the owl eats mice", "."), ("the", ""), ("the bee", "lives in the hive")]
+    rows = [{"id": id, "prompt": a, "completion": b} for id, (a, b) in zip([1, "b", None, 2**70], pairs, strict=True)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = FilterJob(config.but(data=tmp_path / "pairs.jsonl", loss="completion", max_length=4, keep=1))
+    assert list(job.select(job.score())) == [0, 3]
+    assert "2 of 4 rows can be scored. 1 are truncated" in count_rows(job.task.status)
+    assert "1 have nothing left to score" in count_rows(job.task.status)
+
+
+KILLED = """
+import os, signal, sys, time
+from uws_crop.filtering.job import Filter, FilterJob, Journal
+
+def add(self, rows, scores, batches=[], add=Journal.add):
+    batches.append(rows)
+    time.sleep(1.1 * (len(batches) == 5))  # so that five batches are saved, and two more are not
+    add(self, rows, scores)
+    if len(batches) == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Journal.add = add
+FilterJob(Filter.model_validate_json(sys.argv[1])).score()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_killed_job_carries_on(bundled, config, capsys):
+    assert subprocess.run([sys.executable, "-c", KILLED, config.model_dump_json()]).returncode == -signal.SIGKILL
+    job = FilterJob(config)
+    job.estimate()
+    assert 0 < int(capsys.readouterr().err.split()[0].replace(",", "")) < 2000
+    pd.testing.assert_frame_equal(job.score(), pd.read_parquet(bundled / "scores.parquet"), rtol=1e-4, atol=1e-6)
+
+
+def test_scores_from_other_inputs_are_neither_reused_nor_lost(config, tmp_path):
+    data, weights = tmp_path / "pool.jsonl", tmp_path / "weights.safetensors"
+    pool(config)[:30].to_json(data, orient="records", lines=True)
+    shutil.copy(config.origin, weights)
+    config = config.but(data=data, weights=weights)
+    assert FilterJob(config.but(rank=2)).basis.ranks["mix.weight"] == (2,)  # no scores yet, so no harm in a change
+    job = FilterJob(config)
+    before = job.score()
+    assert job.basis.ranks["mix.weight"] == (8,)
+
+    for change, named in [
+        ({"rank": 3}, "`rank`"),
+        ({"max_length": 4}, "`max_length`"),
+        ({"sources": config.sources[1:]}, "`sources`"),
+    ]:
+        with pytest.raises(InputError, match=f"a change in .*{named}"):
+            FilterJob(config.but(**change))
+    pd.testing.assert_frame_equal(FilterJob(config).score(), before)
+    shutil.copy(config.sources[0], weights)
+    with pytest.raises(InputError, match="a change in the model's weights"):
+        FilterJob(config)
+
+
+def test_a_file_of_the_users_is_not_replaced(config, tmp_path):
+    shutil.copy(config.data, tmp_path / "kept.jsonl")
+    with pytest.raises(InputError, match="would be replaced"):
+        FilterJob(config.but(data=tmp_path / "kept.jsonl", out=tmp_path))
+    job = FilterJob(config.but(keep=1))
+    job.select(job.score())
+    with pytest.raises(InputError, match="would be replaced"):
+        FilterJob(config.but(data=job.kept_path))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": None}, "needs `data`"),
+        ({"data": "absent.csv"}, "Cannot read absent.csv"),
+        ({"sources": None}, "one of `sources`"),
+        ({"sources": "absent/*"}, "matches nothing"),
+        ({"loss": "causal"}, "Did you mean 'causal_lm'"),
+        ({"keep": 60}, "Bad `keep`"),
+        ({"groups": "topic"}, "no column `topic`"),
+        ({"model": "torch.nn:PReLU"}, "whole checkpoint of `model`"),
+        ({"model": "builtins:dict"}, "returned a dict"),
+        ({"tokenizer": None}, "Give `tokenizer`"),
+    ],
+)
+def test_a_bad_parameter_is_named_before_any_work(config, change, message):
+    with pytest.raises(InputError, match=message):
+        FilterJob(config.but(**change))
+    assert not config.folder().exists()
