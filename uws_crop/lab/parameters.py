@@ -26,7 +26,7 @@ def assigned_names(cell: str) -> list[str]:
 
 
 def read_parameters(kind: type[C], namespace: dict[str, Any], also: Iterable[str] = ()) -> C:
-    """The config that a notebook's `globals()` describe. `also` names its parameters that are not part of the config."""
+    """The config that a notebook's `globals()` describe. `also` names its other parameters."""
     for cell in namespace.get("In", []):
         if cell.startswith("# Parameters\n"):
             names = [name for name in assigned_names(cell) if not name.startswith("PAPERMILL_")]

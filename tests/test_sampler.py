@@ -1,0 +1,97 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from uws_crop.anchor import anchor_loss, make_pools
+from uws_crop.lab.errors import InputError
+from uws_crop.policies import POLICIES, pull_kept, weigh
+from uws_crop.sampler import cut, sample, visit_patterns
+from uws_crop.tape import Tape
+
+spans = st.lists(st.tuples(st.integers(0, 59), st.integers(1, 40)), max_size=12).map(sorted)
+
+
+def make_tape(spans):
+    start, length = np.array(spans, int).reshape(-1, 2).T
+    return Tape(np.arange(100), start, length, np.arange(len(start)), np.stack([length // 3, length // 2], 1))
+
+
+@given(spans, st.integers(1, 30), st.integers(0, 99))
+def test_visits_against_a_scan_of_every_token(spans, window, seed):
+    batch = sample(make_tape(spans), 8, window, np.random.default_rng(seed), padded_share=0.5)
+    expected = []
+    for row, (tokens, real) in enumerate(zip(batch.inputs, batch.real, strict=True)):
+        for label, (start, length) in enumerate(spans):
+            if seen := [token - start for token in tokens[real] if start <= token < start + length]:
+                expected.append((row, label, seen[0], seen[-1], length, start - tokens[-1] + window - 1))
+    v = batch.visits
+    assert list(zip(v.row, v.label, v.first, v.last, v.length, v.origin, strict=True)) == expected
+    assert np.array_equal(batch.targets[batch.real], batch.inputs[batch.real] + 1)
+
+
+def test_padding_is_a_mask_and_token_zero_is_real():
+    batch = cut(make_tape([(0, 9)]), np.array([0, 0]), np.array([0, 2]), window=4, fill=7)
+    assert batch.inputs.tolist() == [[0, 1, 2, 3], [7, 7, 2, 3]]
+    assert batch.real.tolist() == [[True] * 4, [False, False, True, True]]
+    assert batch.scored.tolist() == [[True] * 4, [False, True, True, True]]
+
+
+def test_padding_lengths():
+    padding = (~sample(make_tape([]), 20_000, 64, np.random.default_rng(0)).real).sum(1)
+    assert set(padding) == set(range(21)) and (padding > 0).mean() == pytest.approx(0.1, abs=0.01)
+
+
+@given(st.integers(1, 25), st.integers(1, 20))
+def test_exact_shares_against_every_offset_and_padding(length, window):
+    counts, most = Counter(), window // 3 - 1
+    for padding in range(max(most, 0) + 1):
+        for offset in range(-window, length):
+            if seen := [at for at in range(offset + padding, offset + window) if 0 <= at < length]:
+                counts[seen[0], seen[-1]] += 0.1 / most if padding else 0.9
+    view, share = visit_patterns(length, window)
+    measured = dict(zip(zip(view.first, view.last, strict=True), share, strict=True))
+    assert measured == pytest.approx({pattern: count / counts.total() for pattern, count in counts.items()})
+
+
+@pytest.mark.parametrize(
+    ("window", "kept"),
+    [(64, [1, 0.85283, 0.91170, 0.92642, 0.92642, 0.14717]), (32, [1, 0.72603, 0.83562, 0.86301, 0.86301, 0.27397])],
+)
+def test_pull_kept(window, kept):
+    assert [pull_kept(name, window) for name in POLICIES] == pytest.approx(kept, abs=1e-5)
+
+
+@pytest.mark.parametrize("policy", [lambda view: view.visible, lambda view: 1.0, lambda view: view.first * np.nan, "hole", "no:such"])
+def test_a_bad_policy_is_refused(policy):
+    with pytest.raises(InputError, match=r"policy|Cannot load"):
+        weigh(policy, visit_patterns(6, 64)[0])
+
+
+def test_knowable_needs_evidence():
+    with pytest.raises(InputError, match="where the evidence is"):
+        pull_kept("knowable", evidence=None)
+
+
+@pytest.mark.parametrize(("spans", "fault"), [([(90, 20)], "runs off"), ([(5, 2), (3, 2)], "sort them"), ([(1, 0)], "is empty")])
+def test_a_bad_tape_is_refused(spans, fault):
+    with pytest.raises(InputError, match=fault):
+        make_tape(spans)
+
+
+@given(spans, st.integers(2, 30), st.sampled_from(list(POLICIES)))
+def test_the_anchor_on_spans_of_any_length_and_in_micro_batches(spans, window, policy):
+    visits = sample(make_tape(spans), 6, window, np.random.default_rng(0), padded_share=0.5).visits
+    cosines = torch.rand(3, 6, window, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2 - 1
+    expected = 0
+    for i, weight in enumerate(weigh(policy, visits).weight):
+        first = max(visits.first[i], visits.evidence[i, 0]) if policy == "knowable" else visits.first[i]
+        if weight:
+            pooled = cosines[:, visits.row[i], visits.origin[i] + first : visits.origin[i] + visits.last[i] + 1]
+            expected += weight * -0.1 * ((pooled - 1) / 0.1).exp().mean(1).log().mean().item() / len(visits)
+    assert anchor_loss(cosines, make_pools(visits, policy)).item() == pytest.approx(expected)
+    halves = (make_pools(visits[chosen], policy, len(visits)) for chosen in (visits.row < 2, visits.row >= 2))
+    assert sum(anchor_loss(cosines, pools).item() for pools in halves) == pytest.approx(expected)
