@@ -71,7 +71,7 @@ SAVERS = {
 @pytest.mark.parametrize("form", SAVERS)
 @pytest.mark.parametrize("saved", [[0], [1], [0, 1, 2], [3], [0, 1, 2, 3]], ids=str)
 def test_saved_models_give_the_same_basis(base, tuned, tmp_path, monkeypatch, form, saved):
-    monkeypatch.setattr(checkpoints, "_MAPPED_BYTES", 5000)
+    monkeypatch.setattr(checkpoints, "_MOST_PAGES", 0 if saved == [1] else 24)
     given = [*tuned, base]
     for i in saved:
         SAVERS[form](given[i], tmp_path / f"{i} {form}")

@@ -97,7 +97,7 @@ class Adapter:
     def factors(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """`left` and `right`, whose product is the low-rank update of a target, as a matrix [shape[0], -1]."""
         target = self.targets[name]
-        b, a = (self.tensors.read(key).to(dtype) for key in (target.b, target.a))
+        b, a = (self.tensors.read(key).to(dtype, copy=True) for key in (target.b, target.a))  # lets the file go
         return (a.T, target.scale * b.T) if target.transposed else (target.scale * b, a)
 
 # %% ../../nbs/lib/subspace/adapters.ipynb #4e34d8a7

@@ -114,7 +114,7 @@ def _shards(path: Path) -> list[Path]:
     return shards
 
 # %% ../../nbs/lib/subspace/checkpoints.ipynb #e77cdfbd
-_MAPPED_BYTES = 2**26
+_PAGE, _MOST_PAGES = 2**21, 16  # the kernel may map a file 2 MB at a time
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -124,7 +124,7 @@ class Checkpoint:
     def __init__(self, label: str, parts: Sequence[Callable[[], Mapping[str, Tensor]]], path: Path | None = None):
         self.label, self.path, self._parts = label, path, parts
         self._mapped = {i: part() for i, part in enumerate(parts)}
-        self._touched = 0
+        self._pages: set[int] = set()
         homes = {key: i for i, tensors in self._mapped.items() for key in tensors}
         self._places = {name: (homes[key], key) for name, key in unwrapped(homes).items()}
         tensors = {name: self._mapped[i][key] for name, (i, key) in self._places.items()}
@@ -141,9 +141,9 @@ class Checkpoint:
         if part not in self._mapped:
             self._mapped[part] = self._parts[part]()
         block = torch.atleast_1d(self._mapped[part][key])[rows].unsqueeze(-1).flatten(1)
-        self._touched += block.nbytes
-        if self._touched > _MAPPED_BYTES:
-            self._mapped, self._touched = {}, 0
+        self._pages.update(range(block.data_ptr() // _PAGE, (block.data_ptr() + block.nbytes) // _PAGE + 1))
+        if len(self._pages) > _MOST_PAGES:
+            self._mapped, self._pages = {}, set()
         return block.cpu()
 
     def first_row(self, name: str) -> bytes:

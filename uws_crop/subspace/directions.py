@@ -38,8 +38,7 @@ class Cut:
 
     def above_rounding(self, layer: Layer) -> Self:
         """The same cut, with the floor that rounding the layer's weights sets."""
-        scale = layer.mean.norm() if layer.pairs is None else max(a.norm() * b.norm() for a, b in layer.pairs)
-        return replace(self, floor=torch.finfo(layer.dtype).eps * float(scale))
+        return replace(self, floor=torch.finfo(layer.dtype).eps * layer.scale)
 
     def __call__(self, values: Tensor, energy: float) -> int:
         real = int((values > max(self.floor, 1e-6 * float(values[0]))).sum())  # 1e-6: what a Gram matrix resolves
@@ -55,8 +54,9 @@ def singular(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 def gram_of(blocks: Iterable[Tensor]) -> Tensor:
     """X Xᵀ in float64, from blocks of X's columns."""
-    products = (block @ block.T for block in map(Tensor.double, blocks))
-    return sum(products, next(products))
+    arrays = (block.double().numpy() for block in blocks)
+    products = (array @ array.T for array in arrays)  # NumPy sees that this is symmetric, and does half the work
+    return torch.from_numpy(sum(products, next(products)))
 
 
 def orthonormalise(rows: Tensor) -> None:
@@ -67,17 +67,17 @@ def orthonormalise(rows: Tensor) -> None:
         piece.copy_(torch.linalg.solve_triangular(overlap, piece.double(), upper=False))
 
 # %% ../../nbs/lib/subspace/directions.ipynb #33f5de2c
-def _of_rows(blocks: Callable[[], Iterable[Tensor]], width: int, dtype: torch.dtype, cut: Cut) -> Directions:
-    gram = gram_of(blocks())
+def _of_rows(blocks: Callable[[torch.dtype], Iterable[Tensor]], width: int, dtype: torch.dtype, cut: Cut) -> Directions:
+    gram = gram_of(blocks(torch.float64))
     (values, mixes), energy = singular(gram), float(gram.trace())
     rank = cut(values, energy)
     require_memory(rank * width * dtype.itemsize, "The basis", "Lower `rank` or `variance`, or choose fewer `layers`.")
     vectors, start = torch.empty(rank, width, dtype=dtype), 0
-    mixes = mixes[:rank] / values[:rank, None]
-    for block in blocks():
-        vectors[:, start : start + block.shape[1]] = mixes @ block
+    mixes = (mixes[:rank] / values[:rank, None]).to(dtype)
+    for block in blocks(dtype):
+        torch.mm(mixes, block, out=vectors[:, start : start + block.shape[1]])
         start += block.shape[1]
-    if rank and values[0] > 100 * values[rank - 1]:
+    if rank and values[0] > 30 * values[rank - 1]:
         orthonormalise(vectors)
     return Directions(vectors, values, energy)
 
@@ -113,8 +113,8 @@ def _of_side(layer: Layer, side: int, cut: Cut) -> Directions:
 
     if layer.pairs is not None:
         pairs = [(right.T, left.T) if side else (left, right) for left, right in layer.pairs]
-        thin = torch.cat([torch.linalg.qr(far.T.double(), mode="r").R @ near.T.double() for near, far in pairs])
-        return _of_rows(lambda: [thin], size, layer.dtype, cut)
+        thin = torch.cat([torch.linalg.qr(far.T, mode="r").R @ near.T for near, far in pairs])
+        return _of_rows(lambda dtype: [thin.to(dtype)], size, layer.dtype, cut)
     rank = cut.rank if cut.variance is None else min(cut.rank, 32)
     while min(size, len(layer) * other) > max(_DIRECT, _PASSES * (rank + _SPARE)):
         vectors, values, energy = _krylov(updates, size, layer.dtype, rank)
@@ -124,8 +124,8 @@ def _of_side(layer: Layer, side: int, cut: Cut) -> Directions:
     direct = 8 * size * min(size, len(layer) * other)
     require_memory(4 * direct, f"A {size} × {other} matrix at this rank", "Lower `rank` or `variance`.")
     if len(layer) * other < size:
-        rows = torch.cat([update.T for update in updates()]).double()
-        return _of_rows(lambda: [rows], size, layer.dtype, cut)
+        rows = torch.cat([update.T for update in updates()])
+        return _of_rows(lambda dtype: [rows.to(dtype)], size, layer.dtype, cut)
     gram = gram_of(block for update in updates() for block in update.split(2**12, dim=1))
     (values, vectors), energy = singular(gram), float(gram.trace())
     return Directions(vectors[: cut(values, energy)].to(layer.dtype, copy=True), values, energy)

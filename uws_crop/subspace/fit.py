@@ -6,6 +6,7 @@
 __all__ = ['identifiable', 'check_request', 'check_identifiable', 'worth_fitting', 'fitted', 'fit_basis']
 
 # %% ../../nbs/lib/subspace/fit.ipynb #f92cbc4c
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,8 +72,10 @@ def fitted(
     """Each parameter's layer and directions, one at a time. Raises `InputError` if no parameter has any."""
     found = False
     for name in names:
-        sources.check_finite(name)
         layer = sources.layer(name)
+        if not math.isfinite(layer.scale):
+            label = max(sources.tensors(name), key=lambda held: held[1].abs().nan_to_num(math.inf, math.inf).max())[0]
+            raise InputError(f"`{name}` in {label} holds NaN or infinite values. Leave that model out.")
         sides = principal(layer, kind, cut.above_rounding(layer))
         if not all(len(side.vectors) for side in sides):
             sources.left_out[name] = "unchanged"

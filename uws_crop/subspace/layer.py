@@ -16,7 +16,7 @@ from torch import Tensor
 
 # %% ../../nbs/lib/subspace/layer.ipynb #95a16bd8
 Reader = Callable[[slice], Tensor]
-_BLOCK = 2**20  # entries in a block, over all sources: it stays in the cache
+_BLOCK = 2**19  # entries in a block, over all sources: it stays in the cache
 
 
 def zero(rows: slice) -> Tensor:
@@ -51,24 +51,34 @@ class Layer:
         step = max(1, _BLOCK // (columns * len(self)))
         return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
-    def blocks(self) -> Iterator[Tensor]:
-        """Successive columns of the flattened updates, [source, entry], in float64."""
+    def _stacks(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        buffer = torch.empty(len(self), next(self._runs()).stop, self.sides[1], dtype=dtype)
         for rows in self._runs():
-            block = torch.empty(len(self), rows.stop - rows.start, self.sides[1], dtype=torch.float64)
-            for row, read in zip(block, self.readers, strict=True):
+            stack = buffer[:, : rows.stop - rows.start]
+            for row, read in zip(stack, self.readers, strict=True):
                 row.copy_(read(rows))
-            yield block.sub_(block.mean(0) if self.origin is None else self.origin(rows).double()).flatten(1)
+            yield rows, stack
+
+    def blocks(self, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
+        """Successive columns of the flattened updates, [source, entry]. Each block overwrites the last."""
+        for rows, stack in self._stacks(dtype):
+            yield stack.sub_(stack.mean(0) if self.origin is None else self.origin(rows).to(dtype)).flatten(1)
 
     @cached_property
     def mean(self) -> Tensor:
         """The sources' mean, as a matrix."""
         mean = torch.empty(self.sides, dtype=self.dtype)
-        for rows in self._runs():
-            total = torch.zeros(mean[rows].shape, dtype=torch.float64)
-            for read in self.readers:
-                total += read(rows).double()
-            mean[rows] = total / len(self)
+        for rows, stack in self._stacks(torch.float64):
+            mean[rows] = stack.mean(0)
         return mean
+
+    @cached_property
+    def scale(self) -> float:
+        """The size of the numbers that make the updates. It is not finite if one of them is not."""
+        if self.pairs is not None:
+            return sum(float(left.norm() * right.norm()) for left, right in self.pairs) / len(self)
+        origin = (self.origin or zero)(slice(None))
+        return float(self.mean.norm().maximum(origin.to(self.dtype).norm()))
 
     def mean_parts(self) -> tuple[Tensor, ...]:
         """The mean update as `(left, right)` if the updates are factored; else `(mean,)` in the parameter's shape."""

@@ -30,7 +30,10 @@ def adapted(parts: tuple[Tensor, ...], base: Checkpoint, key: str, shape: torch.
     if len(parts) == 1:
         return parts[0]
     left, right = parts
-    return torch.addmm(base.read(key).to(left.dtype), left, right).reshape(shape)
+    mean = torch.addmm(base.read(key).to(left.dtype), left, right)
+    if not mean.sum().isfinite():
+        raise InputError(f"`{key}` in {base.label} holds NaN or infinite values. Use a sound copy of the base.")
+    return mean.reshape(shape)
 
 # %% ../../nbs/lib/subspace/mean.ipynb #5edf237a
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,7 @@ __all__ = ['Models', 'Adapters', 'open_sources']
 
 # %% ../../nbs/lib/subspace/sources.ipynb #513bcf42
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -29,11 +29,6 @@ def _check_shape(name: str, shape: torch.Size, holder: str, other: Checkpoint | 
     if other.shapes[key] != shape:
         shapes = f"{list(shape)} in {holder} but {list(other.shapes[key])} in {other.label}"
         raise InputError(f"`{name}` has the shape {shapes}. {remedy}")
-
-
-def _check_finite(tensor: Tensor, name: str, label: str) -> None:
-    if not tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).isfinite():
-        raise InputError(f"`{name}` in {label} holds NaN or infinite values. Leave that model out.")
 
 
 def _precision(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -97,10 +92,9 @@ class Models:
         count = len(self.labels)
         return Layer(self.shapes[name], self.dtypes[name], readers[:count], None if self.centred else readers[count])
 
-    def check_finite(self, name: str) -> None:
-        """Raise `InputError`, naming the model, if a parameter holds NaN or infinity."""
-        for model, keys in zip(self._models, self._keys, strict=True):
-            _check_finite(model.read(keys[name]), name, model.label)
+    def tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """What a parameter's layer is read from, each with its model's label."""
+        return ((model.label, model.read(keys[name])) for model, keys in zip(self._models, self._keys, strict=True))
 
     def mean(self, parts: dict[str, tuple[Tensor, ...]]) -> Mapping[str, Tensor]:
         """The sources' mean weights, from each layer's `mean_parts`."""
@@ -171,16 +165,14 @@ class Adapters:
 
         return Layer(factored.shape, factored.dtype, list(map(merged, self._adapters, factored.readers)), base)
 
-    def check_finite(self, name: str) -> None:
-        """Raise `InputError`, naming the adapter, if a parameter's update holds NaN or infinity."""
+    def tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """What a parameter's layer is read from, each with its model's label."""
         for source in self._adapters:
-            for tensor in [
-                *self._factors(source, name),
-                *([source.tensors.read(name)] if name in source.whole else []),
-            ]:
-                _check_finite(tensor, name, source.label)
+            yield from ((source.label, factor) for factor in self._factors(source, name))
+            if name in source.whole:
+                yield source.label, source.tensors.read(name)
         if self._base:
-            _check_finite(self._base.read(self._keys[name]), name, self._base.label)
+            yield self._base.label, self._base.read(self._keys[name])
 
     def mean(self, parts: dict[str, tuple[Tensor, ...]]) -> Mapping[str, Tensor]:
         """The adapted models' mean weights: computed on demand if they are large and the base is a file."""
