@@ -163,6 +163,14 @@ def test_scores_from_other_inputs_are_neither_reused_nor_lost(config, tmp_path):
         FilterJob(config)
 
 
+def test_part_of_a_checkpoint_is_not_loaded_as_the_whole(config, tmp_path):
+    save_file(
+        {name: w for name, w in load_file(config.origin).items() if "head" not in name}, tmp_path / "w.safetensors"
+    )
+    with pytest.raises(InputError, match=r"has no `head\.weight`"):
+        FilterJob(config.but(weights=tmp_path / "w.safetensors"))
+
+
 def test_a_file_of_the_users_is_not_replaced(config, tmp_path):
     shutil.copy(config.data, tmp_path / "kept.jsonl")
     with pytest.raises(InputError, match="would be replaced"):
@@ -183,7 +191,7 @@ def test_a_file_of_the_users_is_not_replaced(config, tmp_path):
         ({"loss": "causal"}, "Did you mean 'causal_lm'"),
         ({"keep": 60}, "Bad `keep`"),
         ({"groups": "topic"}, "no column `topic`"),
-        ({"model": "torch.nn:PReLU"}, "whole checkpoint of `model`"),
+        ({"weights": "absent.pt"}, "absent.pt does not exist"),
         ({"model": "builtins:dict"}, "returned a dict"),
         ({"tokenizer": None}, "Give `tokenizer`"),
     ],
