@@ -45,7 +45,10 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     compiled = numba.njit(function, parallel=True, cache=True, error_model="numpy")
 
     def launch(*arguments: Any) -> None:
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != threads:  # as numba starts, it resets the OpenMP runtime that the two share
+            torch.set_num_threads(threads)
         compiled(*map(_as_array, arguments))
 
     return launch
