@@ -2,8 +2,8 @@
 
     python benchmarks/scores.py [WORD ...]    # only the rows whose model's name holds one of the words
 
-Every contender runs on one thread in a process of its own, and must return the same scores. A time is CPU time, the median over
-the batches after the first. Memory is how far the process's peak rose above what the model and the basis took.
+Every contender runs on one thread in a process of its own, and must return the same scores. A time is the median CPU
+time of the batches after the first. Memory is how far the process's peak rose above what the model and basis took.
 """
 
 import itertools

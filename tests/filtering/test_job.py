@@ -34,7 +34,7 @@ def bundled(tmp_path_factory):
     command = [sys.executable, "-m", "papermill", NOTEBOOK, "-p", "out", folder]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.index("rows to score, in about") < done.stderr.index("scoring:")
+    assert done.stderr.index("rows to score, in about") < done.stderr.index("row/s")
     return folder
 
 
@@ -93,6 +93,13 @@ def test_sources_of_noise_are_said_to_tell_nothing(config, tmp_path):
         noisy = {name: weight + torch.randn_like(weight) for name, weight in load_file(config.origin).items()}
         save_file(noisy, tmp_path / f"noise-{n}.safetensors")
     assert "no more than a random one" in against_random(FilterJob(config.but(sources=f"{tmp_path}/noise-*")).score())
+
+
+def test_agreement_is_refused_for_a_model_from_another_start(config):
+    stranger = config.but(weights=None, seed=1)
+    with pytest.raises(InputError, match="look unrelated"):
+        FilterJob(stranger).score()
+    assert FilterJob(stranger.but(by="share")).score().share.notna().all()
 
 
 def test_selecting_again_never_rescores(bundled, tmp_path, monkeypatch):

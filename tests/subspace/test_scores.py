@@ -149,6 +149,16 @@ def test_examples_that_affect_each_other_are_refused(model, basis, batch, loss_f
         score(model, basis, [batch], loss_fn)
 
 
+def test_a_dependence_that_the_first_batch_hides_is_refused(model, basis, batch):
+    def loss_fn(model, examples):
+        inputs, labels, counts = torch.utils.data.default_collate(examples)
+        return classify(model, (inputs, labels)) / counts.mean()
+
+    batches = [list(zip(*batch, counts, strict=True)) for counts in (torch.ones(7), torch.arange(1.0, 8))]
+    with pytest.raises(InputError, match="in its batch and"):
+        score(model, basis, batches, loss_fn)
+
+
 @pytest.mark.parametrize(
     ("loss_fn", "message"),
     [
@@ -170,7 +180,7 @@ def test_a_wrong_model_or_a_bare_batch_is_named(model, basis, batch):
     with pytest.raises(InputError, match=r"no parameter `4\.weight`"):
         score(model[:3], basis, [batch], classify)
     model[4] = nn.Linear(6, 4)
-    with pytest.raises(InputError, match=r"`4\.weight` is .*\[4, 6\] in the model and \[3, 6\]"):
+    with pytest.raises(InputError, match=r"`4\.weight` has the shape \[4, 6\], but \[3, 6\]"):
         score(model, basis, [batch], classify)
 
 

@@ -20,9 +20,9 @@ from .style import BLUE, GREY, finish
 def spectrum_figure(spectrum: pd.DataFrame) -> go.Figure:
     """From `explained_variance`: how much of the sources' variance each direction explains."""
     sides = list(spectrum.side.unique())
-    titles = [f"{side} directions" for side in sides] if len(sides) > 1 else None
-    figure = make_subplots(1, max(1, len(sides)), shared_yaxes=True, subplot_titles=titles)
-    for column, (_, side) in enumerate(spectrum.groupby("side", sort=False), 1):
+    figure = make_subplots(1, max(1, len(sides)), shared_yaxes=True)
+    spectrum = spectrum[spectrum.explained > 1e-9]  # the rest is rounding, and would stretch the axis
+    for column, (label, side) in enumerate(spectrum.groupby("side", sort=False), 1):
         for name, own in side.groupby("name", sort=False):
             line = {"color": GREY, "width": 1}
             options = {"line": line, "opacity": 0.5, "hovertext": escape(name), "name": "", "showlegend": False}
@@ -31,7 +31,8 @@ def spectrum_figure(spectrum: pd.DataFrame) -> go.Figure:
         marker = {"size": 8, "symbol": ["circle" if kept >= 0.5 else "circle-open" for kept in median.kept]}
         options = {"line_color": BLUE, "marker": marker, "name": "median", "showlegend": False}
         figure.add_scatter(x=median.index, y=median.explained, mode="lines+markers", row=1, col=column, **options)
-    figure.update_xaxes(title="direction").update_yaxes(rangemode="tozero", tickformat=".0%")
+        figure.update_xaxes(title="direction" if label == "model" else f"{label} direction", col=column)
+    figure.update_yaxes(type="log", tickformat=".2~%")
     figure.update_yaxes(title="variance explained", col=1)
     note = "grey: each parameter; blue: their median, filled where the direction is kept"
     return finish(figure, "The spectrum of the sources", "measured", note=note)
@@ -39,15 +40,16 @@ def spectrum_figure(spectrum: pd.DataFrame) -> go.Figure:
 
 def stability_figure(stability: pd.DataFrame) -> go.Figure:
     """From `summarise_stability`: each parameter beside its noise null."""
-    panels = {"captured": "share of the held-out source captured", "worst_angle": "worst angle, in degrees"}
-    figure = make_subplots(1, 2, subplot_titles=list(panels.values()))
+    panels = {"captured": "share of it captured", "worst_angle": "worst angle, in degrees"}
+    figure = make_subplots(1, 2, horizontal_spacing=0.12)
     names = [escape(name) for name in stability.index]
     for column, measure in enumerate(panels, 1):
         for prefix, label, colour, symbol in ("null_", "matched noise", GREY, "x"), ("", "sources", BLUE, "circle"):
             options = {"marker": {"color": colour, "symbol": symbol}, "name": label, "showlegend": column == 1}
             figure.add_scatter(x=names, y=stability[prefix + measure], mode="markers", row=1, col=column, **options)
-    figure.update_xaxes(type="category", showticklabels=len(names) <= 12, showgrid=False, title="parameter")
-    figure.update_yaxes(range=[-0.04, 1.04], col=1).update_yaxes(range=[-3.6, 93.6], dtick=15, col=2)
+        figure.update_yaxes(title=panels[measure], rangemode="tozero", col=column)
+    figure.update_xaxes(type="category", showticklabels=len("".join(names)) < 60, showgrid=False, title="parameter")
+    figure.update_yaxes(range=[-3, 93], dtick=15, col=2)
     return finish(
         figure, "Leaving out one source", "measured", note="a stable basis captures far more than noise's does"
     )
@@ -67,7 +69,7 @@ def scores_figure(scores: pd.DataFrame, by: str, kept: ArrayLike, most: int = 20
             marker = {"color": BLUE if is_kept else GREY, "size": 4, "opacity": 0.5}
             points = rows[[x, y]].astype("float32")
             figure.add_scatter(x=points[x], y=points[y], marker=marker, row=1, col=column, **options)
-        figure.update_xaxes(title=x, col=column).update_yaxes(title=y, col=column)
+        figure.update_xaxes(title=x, exponentformat="e", col=column).update_yaxes(title=y, col=column)
     note = f"{len(sample):,} of {len(known):,} scored rows"
     return finish(figure.update_layout(legend_itemsizing="constant"), "What the scores go with", "measured", note=note)
 

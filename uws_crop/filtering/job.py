@@ -9,7 +9,7 @@ __all__ = ['batches_of', 'FilterJob']
 import hashlib
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,12 +17,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 from tqdm import tqdm
 
 from .config import Filter
 from .example import with_example
 from .journal import JOURNAL, Journal, open_journal
-from .models import load_model, weights_digest
+from .models import check_agreement_applies, load_model, weights_digest
 from .rows import read_rows
 from .tasks import make_task, wanted_columns
 from .tokens import scorable
@@ -134,15 +135,18 @@ class FilterJob:
 
     @cached_property
     def basis(self) -> Basis:
-        """The basis: the one given, the one saved in the folder, or one fitted now."""
+        """The basis: the one given, the one saved in the folder, or one fitted now. It must suit the chosen score."""
         config, path = self.config, self.folder / _BASIS
         with self._journal():
             if config.basis or path.exists():
-                return Basis.load(Path(config.basis or path).expanduser(), config.origin)
-            say(f"Fitting a {config.kind} basis to {len(self.sources)} sources.")
-            basis = fit_basis(self.sources, origin=config.origin, **self._options)
-            basis.save(path)
-            return basis
+                basis = Basis.load(Path(config.basis or path).expanduser(), config.origin)
+            else:
+                say(f"Fitting a {config.kind} basis to {len(self.sources)} sources.")
+                basis = fit_basis(self.sources, origin=config.origin, **self._options)
+                basis.save(path)
+        if config.by == "agreement":
+            check_agreement_applies(self.model, basis)
+        return basis
 
     def stability(self) -> pd.DataFrame | None:
         """The trials of `leave_one_out`, or `None`, with the reason said, if there can be none."""
@@ -165,8 +169,8 @@ class FilterJob:
     def _control(self) -> dict[str, Basis]:
         return {"random": self.basis.randomised(self.config.seed)}
 
-    def _scores_of(self, batches: list[list[int]]) -> Any:
-        return closing(score_batches(self.model, self.basis, batches, self.task.loss_fn, self._control))
+    def _scores_of(self, batches: list[list[int]], basis: Basis) -> "closing[Generator[Tensor, None, None]]":
+        return closing(score_batches(self.model, basis, batches, self.task.loss_fn, self._control))
 
     def _left(self, journal: Journal) -> list[list[int]]:
         rows = np.setdiff1d(np.flatnonzero(scorable(self.task.status)), journal.rows())
@@ -181,26 +185,27 @@ class FilterJob:
             return 0.0
         sample = batches[: 1 + min(len(batches) // 20, 50)]
         seconds = tokens = 0.0
-        with self._scores_of([batch for batch in sample for _ in range(2)]) as scores:
+        with self._scores_of([batch for batch in sample for _ in range(2)], self.basis) as scores:
             for batch in sample:
-                next(scores)  # a new shape is probed first
+                next(scores)  # a new shape is probed, which about doubles its first batch
                 start = time.perf_counter()
                 next(scores)
                 seconds, tokens = seconds + time.perf_counter() - start, tokens + self.task.widths[batch].sum()
                 if seconds > 3:
                     break
         rows = [row for batch in batches for row in batch]
-        total = seconds / tokens * self.task.widths[rows].sum()
+        probed = sum(size * width for size, width in {(len(batch), self.task.widths[batch[0]]) for batch in batches})
+        total = seconds / tokens * (self.task.widths[rows].sum() + probed)
         say(f"{len(rows):,} rows to score, in about {tqdm.format_interval(total + 1)}. It is safe to stop and resume.")
         return total
 
     def score(self) -> pd.DataFrame:
         """Score the rows that are left, then write and return every row's scores, in the file's order."""
-        names, total, _ = columns(["random"]), int(scorable(self.task.status).sum()), self.basis
+        basis, names, total = self.basis, columns(["random"]), int(scorable(self.task.status).sum())
         with self._journal() as journal:
             if batches := self._left(journal):
                 done = total - sum(map(len, batches))
-                with self._scores_of(batches) as scores, progress(total, "row", initial=done, desc="scoring") as bar:
+                with self._scores_of(batches, basis) as scores, progress(total, "row", initial=done) as bar:
                     for batch, found in zip(batches, scores, strict=True):
                         journal.add(batch, found.numpy())
                         bar.update(len(batch))
@@ -219,4 +224,6 @@ class FilterJob:
         with self._journal():
             self.rows.write(kept.tolist(), self.kept_path, numbered=not self.id_column)
         say(f"Kept {len(kept):,} of {len(scores):,} rows, by {config.by}, in {self.kept_path}.")
+        if unranked := scorable(self.task.status).sum() - len(ranked):
+            say(f"{unranked:,} scored rows have no {config.by}, as their gradient is zero or NaN. They are not kept.")
         return kept

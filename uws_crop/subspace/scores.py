@@ -6,7 +6,7 @@
 __all__ = ['score_batches', 'columns', 'score']
 
 # %% ../../nbs/lib/subspace/scores.ipynb #67b4b500
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,13 +42,10 @@ def _offsets(model: nn.Module, parameters: Mapping[str, Tensor], basis: Basis) -
     """θ − mean for each parameter, as one row, in the parameter's own precision."""
     offsets = {}
     for name, parameter in parameters.items():
-        mean = basis.mean[name]
-        if mean.shape != parameter.shape or not parameter.is_floating_point():
-            raise InputError(
-                f"`{name}` is {parameter.dtype} {list(parameter.shape)} in the model and {list(mean.shape)} in the "
-                "basis. Score an unquantised model of the sources' architecture."
-            )
-        offsets[name] = (parameter - mean.to(parameter.device)).to(parameter.dtype).reshape(1, -1)
+        if not parameter.is_floating_point():
+            raise InputError(f"`{name}` is {parameter.dtype}, so it has no gradient. Score an unquantised model.")
+        basis.check_shape(name, parameter)
+        offsets[name] = (parameter - basis.mean[name].to(parameter.device)).to(parameter.dtype).reshape(1, -1)
     for name, update in _adapter_updates(model, {parameter: name for name, parameter in parameters.items()}):
         offsets[name] += update.reshape(1, -1)
     return offsets
@@ -92,7 +89,7 @@ class _Measures:
 # %% ../../nbs/lib/subspace/scores.ipynb #b67a3e95
 def score_batches(
     model: nn.Module, basis: Basis, batches: Iterable[Any], loss_fn: LossFn, others: Mapping[str, Basis] | None = None
-) -> Iterator[Tensor]:
+) -> Generator[Tensor, None, None]:
     """The rows of `score`, one float64 tensor a batch. The model is put back when the iterator ends or is closed."""
     if isinstance(batches, Tensor | Mapping):
         raise InputError("`batches` is one batch. Pass `[batch]`, a DataLoader, or any iterable of batches.")
@@ -123,6 +120,7 @@ def score(
     `loss_fn(model, batch)` returns one loss per example. With g an example's gradient over the basis's parameters, in
     eval mode, `share` is ‖project(g)‖² / ‖g‖², and `agreement` is the cosine between −g and the way from the model to
     the sources' mean. Both are NaN where g is zero. Each basis in `others` adds a column `share_<its key>`.
+    `agreement` is informative only for a model that started from the same weights as the sources.
 
     The model is left as it was. Raises `InputError` if the examples of a batch affect each other.
     """

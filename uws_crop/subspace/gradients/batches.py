@@ -115,4 +115,4 @@ class Examples:
                 return reading
             except InputError as refusal:
                 refusals.append(refusal)
-        raise refusals[0]
+        raise min(refusals, key=lambda refusal: "in its batch" not in str(refusal))  # the reading that got furthest

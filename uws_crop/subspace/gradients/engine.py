@@ -91,6 +91,7 @@ def _summed(terms: list[Form], size: int, shape: torch.Size, directions: int) ->
         yield part, Dense(reduce(torch.add, (term.dense(part).reshape(-1, *shape) for term in terms)))
 
 # %% ../../../nbs/lib/subspace/gradients/engine.ipynb #dbe19318
+_CHECK_EVERY = 8
 _PLANS = 512  # kept at once, so that memory does not grow with the number of batch shapes
 
 
@@ -103,7 +104,7 @@ class Gradients:
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], loss_fn: LossFn, directions: int) -> None:
         self.model, self.parameters, self.loss_fn, self.directions = model, parameters, loss_fn, directions
         self.plans: dict[object, tuple[Plan, Reading, Errors]] = {}
-        self.checks = 0
+        self.batches = self.checks = 0
 
     def __call__(self, batch: Any, measure: Measure) -> Tensor:
         """The batch's losses. `measure` is handed every gradient that is not zero by construction, once."""
@@ -117,7 +118,11 @@ class Gradients:
             )
         graph = Graph(losses)
         key = graph.signature, *(graph.leaves.get(parameter) for parameter in self.parameters.values())
-        plan, reading, errors = self.plans.get(key) or self._plan(graph, batch, key)
+        known = self.plans.get(key)
+        if known and self.batches % _CHECK_EVERY == 1:
+            self._check(graph, batch)
+        self.batches += 1
+        plan, reading, errors = known or self._plan(graph, batch, key)
         examples = self._examples(graph, batch) if plan.looped else None
         with torch.autocast(losses.device.type, enabled=False):
             self._by_rule(graph, plan, errors, measure)
@@ -127,12 +132,15 @@ class Gradients:
             self._by_loop(examples, reading, plan, measure)
         return losses
 
-    def _plan(self, graph: Graph, batch: Any, key: object) -> tuple[Plan, Reading, Errors]:
+    def _check(self, graph: Graph, batch: Any) -> Reading:
         size, indices = len(graph.losses), set()
         if size > 1:
             indices = {self.checks % size, size - 1} if self.checks else set(range(size))
             self.checks += 1
-        reading = self._examples(graph, batch).reading(indices)
+        return self._examples(graph, batch).reading(indices)
+
+    def _plan(self, graph: Graph, batch: Any, key: object) -> tuple[Plan, Reading, Errors]:
+        reading = self._check(graph, batch)
         with torch.autocast(graph.losses.device.type, enabled=False):
             plan, errors = make_plan(graph, self.parameters)
         if plan.reusable:
