@@ -54,6 +54,7 @@ class Digits(Config):
     sources: PositiveInt = 10
     source_images: PositiveInt = 400  # each source draws its own from the 600
     rank: PositiveInt = 8
+    layers: str | None = None
     keep: float = Field(0.6, gt=0, le=1)
     uniform: float = Field(0.2, gt=0, le=1)
     strength: float = Field(0.9, ge=0, le=1)
@@ -66,11 +67,17 @@ class Digits(Config):
             raise ValueError(f"`steps` and `matched` must be more than the {self.warm_up} steps of warm-up.")
         return self
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #361579eb
-arms = {"clean": Digits(), "flipped": Digits(flips=0.2), "all-flipped": Digits(flips=0.2, source_flips=0.2)}
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #1cad1f62
+arms = {
+    "clean": Digits(),
+    "flipped": Digits(flips=0.2),
+    "all-flipped": Digits(flips=0.2, source_flips=0.2),
+    "clean-weights": Digits(layers="*.weight"),
+    "flipped-weights": Digits(flips=0.2, layers="*.weight"),
+}
 seeds = range(30)
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #003136df
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #8b33e0c1
 REGIMES = {  # name: (what is done, by which score or basis)
     "baseline": ("nothing", ""),
     "filtering": ("keep highest", "share"),
@@ -88,7 +95,7 @@ REGIMES = {  # name: (what is done, by which score or basis)
 }
 SUSPICION = {"share": -1, "share_random": -1, "agreement": -1, "loss": 1, "grad_norm": 1, "source_loss": 1}
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #76c50ff0
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #5753775e
 class Setting:
     """What the regimes of one seed share: the images, the start, the sources and the bases."""
 
@@ -107,7 +114,7 @@ class Setting:
             self.trained(self.start, theirs.take(rows), order, config.steps)
             for rows, order in zip(subsets, orders, strict=True)
         ]
-        basis = fit_basis(self.sources, config.rank)
+        basis = fit_basis(self.sources, config.rank, layers=config.layers)
         self.bases = {"fitted": basis, "random": basis.randomised(config.seed)}
 
     def optimiser(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -126,7 +133,7 @@ class Setting:
         source_loss = torch.stack([losses(source, self.pool) for source in self.sources]).mean(0)
         return scores.assign(source_loss=source_loss.detach().numpy(), lottery=self.lottery)
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #c8a62143
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #e569ff3e
 def _alignment(before: dict[str, torch.Tensor], model: nn.Module, basis: Basis) -> float:
     step = {name: model.get_parameter(name).detach() - before[name] for name in basis.names}
     inside = sum((basis.factors[name][0] @ change.flatten()).square().sum() for name, change in step.items())
@@ -164,7 +171,7 @@ def _regime(setting: Setting, student: nn.Module, scores: pd.DataFrame, action: 
     }
     return {"final": final, "curve": [[step * config.batch, *each.values()] for step, each in curve.items()]}
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #1952f9d0
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #50f3d1f8
 def _detection(setting: Setting) -> Iterator[dict[str, Any]]:
     for start, weights in ("same", setting.start), ("other", setting.other_start):
         model = copy.deepcopy(weights)
@@ -190,7 +197,8 @@ def run(config: Digits) -> Record:
     """Train the sources, then every regime, then look for the flipped labels if there are any."""
     began, setting = time.perf_counter(), Setting(config)
     student = setting.trained(setting.start, setting.pool, setting.warm_up_order, config.warm_up)
-    scores, trials = setting.scores(student), leave_one_out(setting.sources, config.rank, seed=config.seed)
+    scores = setting.scores(student)
+    trials = leave_one_out(setting.sources, config.rank, layers=config.layers, seed=config.seed)
     result = {
         "regimes": {name: _regime(setting, student, scores, *how) for name, how in REGIMES.items()},
         "detection": list(_detection(setting)) if setting.wrong.any() else [],
