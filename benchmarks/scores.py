@@ -4,6 +4,7 @@
 
 Every contender runs on one thread in a process of its own, and must return the same scores. A time is the median CPU
 time of the batches after the first. Memory is how far the process's peak rose above what the model and basis took.
+The median leaves out the two single-example forward passes with which `score` checks every eighth batch.
 """
 
 import itertools

@@ -32,7 +32,7 @@ def spectrum_figure(spectrum: pd.DataFrame) -> go.Figure:
         options = {"line_color": BLUE, "marker": marker, "name": "median", "showlegend": False}
         figure.add_scatter(x=median.index, y=median.explained, mode="lines+markers", row=1, col=column, **options)
         figure.update_xaxes(title="direction" if label == "model" else f"{label} direction", col=column)
-    figure.update_yaxes(type="log", tickformat=".2~%")
+    figure.update_yaxes(type="log", tickformat=".1~p")
     figure.update_yaxes(title="variance explained", col=1)
     note = "grey: each parameter; blue: their median, filled where the direction is kept"
     return finish(figure, "The spectrum of the sources", "measured", note=note)
@@ -40,7 +40,7 @@ def spectrum_figure(spectrum: pd.DataFrame) -> go.Figure:
 
 def stability_figure(stability: pd.DataFrame) -> go.Figure:
     """From `summarise_stability`: each parameter beside its noise null."""
-    panels = {"captured": "share of it captured", "worst_angle": "worst angle, in degrees"}
+    panels = {"captured": "share of the source captured", "worst_angle": "worst angle, in degrees"}
     figure = make_subplots(1, 2, horizontal_spacing=0.12)
     names = [escape(name) for name in stability.index]
     for column, measure in enumerate(panels, 1):
