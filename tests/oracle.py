@@ -34,7 +34,9 @@ def forward(weights, tokens, mask=False, gamma=0):
     h = unit(weights["embedding"][list(tokens)])
     states = [h := unit(h - gamma * h[:, :1] * e1)]
     for block in range(depth):
-        qkv, out, up, down, s_qk, s_u = (weights[f"blocks.{block}.{name}"] for name in ("qkv", "out", "up", "down", "s_qk", "s_u"))
+        qkv, out, up, down, s_qk, s_u = (
+            weights[f"blocks.{block}.{name}"] for name in ("qkv", "out", "up", "down", "s_qk", "s_u")
+        )
         heads = []
         for q, k, v in zip(*(part.split(8, 1) for part in (h @ qkv.T).chunk(3, 1)), strict=True):
             scores = unit(rotate(q)) @ unit(rotate(k)).T * s_qk * math.sqrt(8 * width)

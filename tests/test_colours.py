@@ -22,7 +22,10 @@ def test_ops_against_their_rules(a, b):
     (h, s, v), (h2, s2, v2) = colorsys.rgb_to_hsv(*x), colorsys.rgb_to_hsv(*y)
     east, north = (s * v * f(math.tau * h) + s2 * v2 * f(math.tau * h2) for f in (math.cos, math.sin))
     hue = math.atan2(north, east) / math.tau % 1 if math.hypot(east, north) > 1e-9 else h
-    by_channel = [[(p + q) / 2, 1 - (1 - p) * (1 - q), p * q, max(p, q), min(p, q), abs(p - q), p + q - 2 * p * q] for p, q in zip(x, y, strict=True)]
+    by_channel = [
+        [(p + q) / 2, 1 - (1 - p) * (1 - q), p * q, max(p, q), min(p, q), abs(p - q), p + q - 2 * p * q]
+        for p, q in zip(x, y, strict=True)
+    ]
     in_hsv = [(hue, (s + s2) / 2, (v + v2) / 2), (h2, s, v), (h, s2, v), (h, s, v2)]
     expected = [*zip(*by_channel, strict=True), *(colorsys.hsv_to_rgb(*hsv) for hsv in in_hsv)]
     assert np.allclose(colours.exact_answers()[:, a, b] / 5, expected)

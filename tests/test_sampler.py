@@ -65,7 +65,9 @@ def test_pull_kept(window, kept):
     assert [pull_kept(name, window) for name in POLICIES] == pytest.approx(kept, abs=1e-5)
 
 
-@pytest.mark.parametrize("policy", [lambda view: view.visible, lambda view: 1.0, lambda view: view.first * np.nan, "hole", "no:such"])
+@pytest.mark.parametrize(
+    "policy", [lambda view: view.visible, lambda view: 1.0, lambda view: view.first * np.nan, "hole", "no:such"]
+)
 def test_a_bad_policy_is_refused(policy):
     with pytest.raises(InputError, match=r"policy|Cannot load"):
         weigh(policy, visit_patterns(6, 64)[0])
@@ -76,7 +78,9 @@ def test_knowable_needs_evidence():
         pull_kept("knowable", evidence=None)
 
 
-@pytest.mark.parametrize(("spans", "fault"), [([(90, 20)], "runs off"), ([(5, 2), (3, 2)], "sort them"), ([(1, 0)], "is empty")])
+@pytest.mark.parametrize(
+    ("spans", "fault"), [([(90, 20)], "runs off"), ([(5, 2), (3, 2)], "sort them"), ([(1, 0)], "is empty")]
+)
 def test_a_bad_tape_is_refused(spans, fault):
     with pytest.raises(InputError, match=fault):
         make_tape(spans)

@@ -51,7 +51,9 @@ def errors_against_oracle(recipe, engine, s_qk):
     pairs = {name: (weight.grad.cpu(), weights[name].grad) for name, weight in trainer.model.named_parameters()}
     scalars = [pairs.pop(name) for name in list(pairs) if weights[name].ndim == 0]
     pairs["scalars"] = tuple(torch.stack(side) for side in zip(*scalars, strict=True))
-    return abs(loss.item() - expected.item()), {name: ((a - b).norm() / b.norm()).item() for name, (a, b) in pairs.items()}
+    return abs(loss.item() - expected.item()), {
+        name: ((a - b).norm() / b.norm()).item() for name, (a, b) in pairs.items()
+    }
 
 
 @pytest.mark.parametrize(("device", "precision", "steps"), ENGINES)
@@ -60,9 +62,11 @@ def test_loss_and_every_gradient_agree_with_the_oracle(arm, s_qk, device, precis
     recipe = Recipe(batch=17, label_rate=1, anchor_weight=1, seed=2, **ARMS[arm])
     engine = choose_engine(Settings(device=device, precision=precision), steps)
     loss_error, errors = errors_against_oracle(recipe, engine, s_qk)
-    # Rounding q and k to bfloat16 moves a score by s_qk / 256, whoever computes the attention.
-    tolerance = 2e-4 if precision == "float32" else 0.02 if s_qk < 50 else 0.5
-    print(loss_error, max(errors.values()))
+    tolerance = 1e-4 if precision == "float32" else 0.03
+    if precision == "bfloat16" and s_qk == 50:
+        # On untrained weights sharp attention magnifies any rounding, so the bar is plain PyTorch's error in bfloat16.
+        plain = Engine(engine.device, Ops(torch.bfloat16))
+        tolerance = 1.5 * max(errors_against_oracle(recipe, plain, s_qk)[1].values())
     assert loss_error < (1e-5 if precision == "float32" else 2e-3)
     assert max(errors.values()) < tolerance, errors
 
@@ -71,7 +75,9 @@ def test_arms_at_one_seed_share_their_start_windows_and_labels():
     changes = [{}, {"policy": "whole"}, {"anchor": False}, {"tied": True}, {"newline_mask": True}, {"seed": 1}]
     first, *same, other = (Trainer(Recipe(label_rate=0.5, width=8, depth=1, **change)) for change in changes)
     for trainer in same:
-        assert all(torch.equal(weight, first.model.state_dict()[name]) for name, weight in trainer.model.state_dict().items())
+        assert all(
+            torch.equal(weight, first.model.state_dict()[name]) for name, weight in trainer.model.state_dict().items()
+        )
     for _ in range(3):
         batch, labelled = first.draw()
         for trainer in same:

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -21,7 +25,14 @@ def assert_matches_float64(fast, plain, dtype, inputs, *rest):
         assert (a - b).norm() <= (1e-4 if dtype == torch.float32 else 5e-3) * b.norm() + 1e-4
 
 
-@given(st.integers(1, 7), st.integers(1, 70), st.integers(1, 9), st.sampled_from([-3.0, 2.8, 50.0]), st.integers(1, 80), precisions)
+@given(
+    st.integers(1, 7),
+    st.integers(1, 70),
+    st.integers(1, 9),
+    st.sampled_from([-3.0, 2.8, 50.0]),
+    st.integers(1, 80),
+    precisions,
+)
 def test_attention(rows, length, heads, scale, line, dtype):
     torch.manual_seed(0)
     time = torch.arange(length)
@@ -68,3 +79,14 @@ def test_without_bfloat16_the_engine_falls_back_and_says_why(monkeypatch):
     monkeypatch.setattr(engine, "has_bfloat16", lambda _: False)
     chosen = engine.choose_engine(Settings(device="cpu"))
     assert chosen.precision == "float32" and "no bfloat16" in chosen.note
+
+
+def test_starting_the_kernels_keeps_the_thread_count():
+    script = """
+import torch
+from uws_crop.model.kernels import Mix
+torch.set_num_threads(1)
+Mix.apply(torch.ones(1, 64), torch.ones(1, 64), 0.25)
+assert torch.get_num_threads() == 1
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_NUM_THREADS": "2"}, check=True)

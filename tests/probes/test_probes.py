@@ -38,7 +38,7 @@ def cosines(model, tokens):
 
 def test_probe_lines():
     full, quick = lines.probe_lines().reshape(11, 216, 27, 6), lines.probe_lines(1)
-    assert (full[..., 0] == np.arange(1, 217)[:, None]).all() and (full[..., 1].T == np.arange(217, 228)).all()
+    assert (full[..., 0] == np.arange(1, 217)[:, None]).all() and (np.arange(217, 228) == full[..., 1].T).all()
     assert (np.diff(np.sort(full[..., 2]), axis=-1) > 0).all()
     assert np.array_equal(quick, full[:, :, 0])
     a, b, answer = (colours.RGB[full[0, ..., role] - 1] for role in (0, 2, 4))
@@ -47,8 +47,12 @@ def test_probe_lines():
 
 def test_alignment(model, few_lines):
     whole = np.array([[cosines(model, line) for line in op] for op in few_lines])  # [op, line, slice, role]
-    cut = np.array([[np.hstack([cosines(model, line[start:])[-1] for start in (2, 3, 4, 5)]) for line in op] for op in few_lines])
-    margins = [max(whole[DIFFERENCE, :, s, role].mean() - whole[:, :, s, role].mean() for role in range(4)) for s in range(3)]
+    cut = np.array(
+        [[np.hstack([cosines(model, line[start:])[-1] for start in (2, 3, 4, 5)]) for line in op] for op in few_lines]
+    )
+    margins = [
+        max(whole[DIFFERENCE, :, s, role].mean() - whole[:, :, s, role].mean() for role in range(4)) for s in range(3)
+    ]
     expected = {"lean": whole[:, :, 2, 0].mean(), "fragment_lean": cut.mean(), "op_margin": np.mean(margins)}
     assert alignment.quick_alignment(model, "difference") == pytest.approx(expected, abs=1e-5)
 
@@ -66,7 +70,9 @@ def test_where_the_pull_lands(model, few_lines, policy):
     patterns = [range(6), *(range(n) for n in range(1, 6)), *(range(n, 6) for n in range(1, 6))]
     for roles, line in itertools.product(patterns, few_lines[DIFFERENCE]):
         if weight := oracle.WEIGHTS[policy](roles):
-            ease = np.exp(cosines(model, line[list(roles)]) / 0.1) * [role >= 1 or policy != "knowable" for role in roles]
+            ease = np.exp(cosines(model, line[list(roles)]) / 0.1) * [
+                role >= 1 or policy != "knowable" for role in roles
+            ]
             share = (57.95 if len(roles) == 6 else 1) / 67.95
             expected[:, list(roles)] += share * weight * ease / ease.sum(1, keepdims=True) / few_lines.shape[1]
     assert np.allclose(alignment.pull_by_role(model, RECIPE.but(policy=policy)), expected, atol=1e-5)
@@ -100,7 +106,9 @@ def test_losses_on_the_validation_tape(model, monkeypatch):
     assert task.validation_loss(model, window=12) == pytest.approx(expected, abs=1e-5)
 
     last_op = tokens[-5]  # anchoring it leaves out the last line, which has no next token
-    rows = [tokens[at + start : at + 7] for at in range(0, 60, 6) if tokens[at + 1] != last_op for start in (2, 3, 4, 5)]
+    rows = [
+        tokens[at + start : at + 7] for at in range(0, 60, 6) if tokens[at + 1] != last_op for start in (2, 3, 4, 5)
+    ]
     expected = np.mean([loss for row in rows for loss in losses(row, 1)])
     assert task.fragment_loss(model, colours.OPS[last_op - 217], gamma=1) == pytest.approx(expected, abs=1e-5)
 

@@ -7,12 +7,15 @@ __all__ = ['complete', 'Engine']
 
 # %% ../../nbs/lib/lab/hook.ipynb #aa0015a4
 import os
+import signal
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import nbformat
+import psutil
 from papermill.engines import NBClientEngine
 
 from .errors import InputError
@@ -59,6 +62,7 @@ class Engine(NBClientEngine):
         from uws_crop.lab.progress import ECHO
 
         os.environ |= {ECHO: "1", "JUPYTER_PREFER_ENV_PATH": "1"}  # this environment's kernel, not the user's default
+        signal.signal(signal.SIGINT, _stop)
         warnings.filterwarnings("ignore", module="papermill.iorw")  # that the null device is not an .ipynb
         declared = [
             name for cell in nb.cells if "parameters" in cell.metadata.tags for name in assigned_names(cell.source)
@@ -66,7 +70,9 @@ class Engine(NBClientEngine):
         given = [name for name in nb.metadata.papermill.parameters if not name.startswith("PAPERMILL_")]
         try:
             refuse_unknown("parameter", given, declared)
-            quiet = {"extra_arguments": ["--log-level=ERROR"], "coalesce_streams": True}
+            # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
+            kernel = ["--log-level=ERROR", "--IPKernelApp.capture_fd_output=False"]
+            quiet = {"extra_arguments": kernel, "coalesce_streams": True}
             return _conclude(
                 super().execute_notebook(nb, kernel_name, **options, **quiet), Path(options["input_path"]).name
             )
@@ -74,22 +80,28 @@ class Engine(NBClientEngine):
             sys.exit(f"Error: {error}")
 
 # %% ../../nbs/lib/lab/hook.ipynb #fa692889
+def _stop(*_: Any) -> None:
+    """Every job survives a kill, so there is nothing to wait for."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    os.write(2, b"\nInterrupted. The same command carries on from what was saved.\n")
+    os._exit(130)
+
+
 def _conclude(nb: Any, name: str) -> Any:
-    from uws_crop.lab.files import replacing
+    from uws_crop.lab.files import claim, replacing
     from uws_crop.lab.parameters import FOLDER_MIME
 
-    cells = [cell for cell in nb.cells if cell.cell_type == "code"]
-    outputs = [output for cell in cells for output in cell.outputs]
+    outputs = [output for cell in nb.cells for output in cell.get("outputs", [])]
     errors = {output.ename: output.evalue for output in outputs if output.output_type == "error"}
     if "InputError" in errors:
         raise InputError(errors["InputError"])
-    if "KeyboardInterrupt" in errors or (not errors and cells[-1].metadata.papermill.start_time is None):
-        print("\nInterrupted. The same command carries on from what was saved.", file=sys.stderr)
-        sys.exit(130)
     for output in outputs:
         if target := output.get("data", {}).get(FOLDER_MIME):
-            with replacing(Path(target["folder"]) / name) as scratch:
+            with claim(folder := Path(target["folder"])), replacing(folder / name) as scratch:
                 nbformat.write(nb, scratch)
+            print(f"The executed notebook is {folder / name}", file=sys.stderr)
     return nb
 
 # %% ../../nbs/lib/lab/hook.ipynb #6cc99122

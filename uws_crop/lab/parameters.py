@@ -6,6 +6,7 @@
 __all__ = ['C', 'Names', 'Numbers', 'FOLDER_MIME', 'assigned_names', 'read_parameters', 'keep_notebook']
 
 # %% ../../nbs/lib/lab/parameters.ipynb #a97887c3
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from IPython.display import publish_display_data
 from pydantic import BeforeValidator, NonNegativeInt
 
 from .config import Config, refuse_unknown
+from .progress import ECHO
 
 # %% ../../nbs/lib/lab/parameters.ipynb #b712c97d
 C = TypeVar("C", bound=Config)
@@ -57,4 +59,5 @@ FOLDER_MIME = "application/vnd.uws-crop.folder+json"
 
 def keep_notebook(folder: Path) -> None:
     """Have the `papermill` command save this notebook, as executed, in `folder`."""
-    publish_display_data({FOLDER_MIME: {"folder": str(folder.resolve())}})
+    if ECHO in os.environ:  # otherwise nobody would read it, and the path would be stored with the notebook
+        publish_display_data({FOLDER_MIME: {"folder": str(folder.resolve())}})

@@ -20,9 +20,11 @@ from .gates import Means
 # %% ../../../nbs/lib/studies/crop/measures.ipynb #377c3cd4
 def scalars(record: Record) -> dict[str, float]:
     """A run's final measures, flat. Those under suppression end in its γ."""
-    final, op = record["result"]["final"], record["config"]["op"]
+    final, op, steps = record["result"]["final"], record["config"]["op"], record["config"]["steps"]
     values = {name: value for name, value in final.items() if isinstance(value, float)}
     values |= {f"eem.{name}": value for name, value in final["eem"].items()}
+    plateau = [point["op_margin"] for point in record["result"]["trajectory"] if point["step"] <= 0.9 * steps]
+    values["margin_drift"] = plateau[-1] - max(plateau) if plateau else np.nan
     for edited in final["suppression"]:
         lost = {name: value - edited["eem"][name] for name, value in final["eem"].items()}
         values[f"removed.{edited['gamma']:g}"] = lost.pop(op) / final["eem"][op]

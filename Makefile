@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv/.installed
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export JUPYTER_PREFER_ENV_PATH := 1
+
+.PHONY: run test lab export site benchmark lock lint sync examples
+
+run: $(VENV)  ## train and probe one crop policy
+	.venv/bin/papermill nbs/run.ipynb -p policy whole
+
+test: lint sync examples  ## every check
+	.venv/bin/pytest -q
+
+lab: $(VENV)  ## open the notebooks
+	.venv/bin/jupyter lab nbs
+
+export: $(VENV)  ## write uws_crop/ from nbs/lib
+	.venv/bin/nbdev-export
+
+site: $(VENV)  ## render the website into _site/
+	website/build
+
+benchmark: $(VENV)  ## the training step beside textbook PyTorch
+	.venv/bin/python benchmarks/step.py
+
+lint: $(VENV)
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Exporting into an empty folder also finds a module that no notebook writes.
+sync: $(VENV)
+	@copy=$$(mktemp -d) && trap 'rm -r "$$copy"' EXIT && mkdir "$$copy/uws_crop" && cp -R nbs pyproject.toml "$$copy" && \
+	cp uws_crop/__init__.py uws_crop/py.typed "$$copy/uws_crop" && (cd "$$copy" && nbdev-export) && \
+	diff -r -x __pycache__ -x _modidx.py uws_crop "$$copy/uws_crop" || { echo "uws_crop/ is out of date: make export"; exit 1; }
+
+examples: $(VENV)
+	OMP_NUM_THREADS=1 .venv/bin/nbdev-test
+
+lock:  ## pin what .venv holds
+	.venv/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(VENV): pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,hf,cluster]"
+	touch $@

@@ -1,0 +1,68 @@
+"""The whole training step (sampling, losses, optimiser) beside the textbook one, on one thread each.
+
+    python benchmarks/step.py [--window W] [--device cuda]
+
+Each timing has a process of its own: interleaved in one, the yardstick runs slower, which flatters the ratio.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from uws_crop.lab.device import has_bfloat16
+from uws_crop.lab.settings import Settings
+from uws_crop.model.engine import choose_engine
+from uws_crop.recipe import Recipe
+from uws_crop.train import Trainer
+
+
+def yardstick_ms(threads: int = 1, window: int = 64, device: str = "cpu") -> float:
+    options = ["--threads", str(threads), "--window", str(window), "--device", device]
+    return float(subprocess.check_output([sys.executable, Path(__file__).with_name("yardstick.py"), *options]))
+
+
+def median_seconds(function: Callable[[], torch.Tensor], repeats: int) -> float:
+    seconds = []
+    for _ in range(repeats + 5):
+        start = time.perf_counter()
+        function().flatten()[0].item()  # waits for a GPU
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[5:])
+
+
+def measure(precision: str, window: int, device: str) -> tuple[float, float, float]:
+    """Milliseconds a step, the GFLOP/s of its weight products, and the GFLOP/s of one large product."""
+    torch.set_num_threads(1)
+    recipe, engine = Recipe(window=window), choose_engine(Settings(precision=precision, device=device))
+    trainer = Trainer(recipe, engine)
+    step = median_seconds(trainer.step, 60)
+    weights = sum(w.numel() for name, w in trainer.model.named_parameters() if w.ndim and name != "embedding")
+    dtype = getattr(torch, precision)
+    x, weight = torch.randn(64, 64, 1024).to(device, dtype), torch.randn(1024, 1024).to(device, dtype)
+    peak = 2 * x.numel() * len(weight) / median_seconds(lambda: engine.ops.linear(x, weight), 5)
+    return 1000 * step, 6 * weights * recipe.rows * window / step / 1e9, peak / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--window", type=int, default=64)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    print("| products | step | yardstick | ratio | product peak | share of it |\n|---|--:|--:|--:|--:|--:|")
+    for precision in ["bfloat16"] * has_bfloat16(torch.device(args.device)) + ["float32"]:
+        textbook = yardstick_ms(1, args.window, args.device)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            ours, achieved, peak = pool.apply(measure, (precision, args.window, args.device))
+        times = f"{ours:.1f} ms | {textbook:.1f} ms | {textbook / ours:.1f}×"
+        print(f"| {precision} | {times} | {peak:.0f} GFLOP/s | {achieved / peak:.0%} |")
+
+
+if __name__ == "__main__":
+    main()

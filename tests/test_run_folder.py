@@ -1,0 +1,104 @@
+import sys
+
+import pytest
+import torch
+
+from uws_crop import run_folder, runs
+from uws_crop.lab.errors import InputError
+from uws_crop.model.engine import KERNEL_STEPS
+from uws_crop.recipe import Recipe
+from uws_crop.run_folder import load_model, run_in_folder
+from uws_crop.train import Trainer
+
+TINY = Recipe(steps=2, width=8, depth=1, batch=2)
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runs, "probe", lambda model, recipe, engine: runs.quick_alignment(model, recipe.op, engine))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+def test_the_kernels_resume_exactly(monkeypatch):
+    recipe, step = Recipe(steps=KERNEL_STEPS, depth=1, batch=4, label_rate=0.5), Trainer.step
+    unbroken, expected = run_in_folder(recipe)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "step", lambda self: step(self) + 0 / (self.done - 120))
+        run_in_folder(recipe, "broken")
+    folder, record = run_in_folder(recipe, "broken")
+    assert record["result"] == expected["result"] == runs.run(recipe)["result"]
+    assert contents(folder)["weights.safetensors"] == contents(unbroken)["weights.safetensors"]
+
+
+def test_another_run_is_never_resumed_or_overwritten(tmp_path, monkeypatch):
+    folder, _ = run_in_folder(TINY, "out")
+    before = contents(folder)
+    with pytest.raises(InputError, match=r"tau is 0\.1, not 0\.2"):
+        run_in_folder(TINY.but(tau=0.2), "out")
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder, "fingerprint", lambda _: "edited")
+        with pytest.raises(InputError, match="Restart the kernel"):
+            run_in_folder(TINY, "out")
+        patch.setattr(run_folder, "CODE", "edited")
+        with pytest.raises(InputError, match="training code differs"):
+            run_in_folder(TINY, "out")
+    assert contents(folder) == before
+    (folder / "run.json").unlink()
+    with pytest.raises(InputError, match="files of another run"):
+        run_in_folder(TINY, "out")
+
+
+def test_another_precision_is_another_run(tmp_path):
+    for precision in ("float32", "bfloat16"):
+        (tmp_path / "settings.ini").write_text(f"[uws-crop]\nprecision = {precision}")
+        assert run_in_folder(TINY)[1]["environment"]["precision"] == precision
+
+
+def test_editing_your_own_policy_gives_a_new_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    recipe, results = TINY.but(label_rate=1, batch=64), []
+    for least in (6, 1):
+        (tmp_path / "my_policies.py").write_text(f"def long(view): return view.visible >= {least}")
+        results.append(run_in_folder(recipe.but(policy="my_policies:long"))[1]["result"])
+        del sys.modules["my_policies"]
+    assert results == [run_in_folder(recipe.but(policy=name))[1]["result"] for name in ("whole", "all")]
+    assert results[0] != results[1]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
+    with pytest.raises(InputError, match="stopped being finite between steps 0 and 50"):
+        run_in_folder(TINY.but(steps=100, learning_rate=1e30), "out")
+    assert not (tmp_path / "out/record.json").exists()
+
+
+def test_saved_weights_are_the_trained_model():
+    folder, record = run_in_folder(TINY.but(tied=True, newline_mask=True))
+    model, recipe = load_model(folder / "weights.safetensors")
+    assert model.readout is None and model.separator == 229
+    assert runs.quick_alignment(model, recipe.op) == record["result"]["final"]
+    torch.save({}, folder / "weights.safetensors")
+    with pytest.raises(InputError, match="is not from a run"):
+        load_model(folder / "weights.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("steps", 0),
+        ("steps", 2.5),
+        ("window", 5),
+        ("label_rate", 1.5),
+        ("tau", "nan"),
+        ("tied", "maybe"),
+        ("op", "add"),
+        ("seed", -1),
+    ],
+)
+def test_a_value_out_of_range_is_named(name, value):
+    with pytest.raises(InputError, match=f"Bad `{name}`"):
+        Recipe(**{name: value})

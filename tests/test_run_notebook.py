@@ -1,0 +1,111 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+
+import nbformat
+import pytest
+from commands import ROOT, copy_project, run, start, wait_until
+from papermill.cli import papermill
+
+from uws_crop.lab import hook
+from uws_crop.lab.records import read_record
+from uws_crop.lab.sweep import Sweep
+from uws_crop.recipe import Recipe
+
+COMMAND = "papermill nbs/run.ipynb -p policy whole -p steps 160 -p width 8 -p depth 1"
+
+
+@pytest.fixture
+def project(tmp_path):
+    yield copy_project(tmp_path)
+    assert (tmp_path / "nbs/run.ipynb").read_bytes() == (ROOT / "nbs/run.ipynb").read_bytes()
+
+
+def in_a_terminal(project, command):
+    ours, theirs = pty.openpty()
+    process = start(project, command, stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    try:
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    except OSError:  # how Linux says that the other end has closed
+        pass
+    os.close(ours)
+    assert process.wait() == 0, shown
+    return shown.decode()
+
+
+def test_in_a_terminal_with_piped_input_after_kills_and_after_an_edit(project):
+    assert "step/s" in in_a_terminal(project, COMMAND)
+    (folder,) = (project / "runs").iterdir()
+    assert folder.name.startswith("run_policy-whole_steps-160")
+    assert {path.name for path in folder.glob("[!.]*")} == {
+        "record.json",
+        "run.ipynb",
+        "run.json",
+        "weights.safetensors",
+    }
+    outputs = [output for cell in nbformat.read(folder / "run.ipynb", 4).cells for output in cell.get("outputs", [])]
+    assert sum("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs) == 3
+    unbroken = read_record(folder / "record.json")
+
+    assert "already finished" in run(project, COMMAND, stdin=subprocess.PIPE)
+
+    checkpoint = project / "broken/checkpoint.safetensors"
+    process = start(project, f"{COMMAND} -p out broken")
+    wait_until(checkpoint.exists)
+    os.killpg(process.pid, signal.SIGINT)
+    assert "Interrupted" in process.communicate()[0] and process.returncode == 130
+    saved = checkpoint.stat().st_mtime_ns
+    process = start(project, f"{COMMAND} -p out broken")
+    wait_until(lambda: checkpoint.stat().st_mtime_ns != saved)
+    os.killpg(process.pid, signal.SIGKILL)
+    assert "Resuming" in process.communicate()[0]
+    run(project, f"{COMMAND} -p out broken")
+    assert read_record(project / "broken/record.json")["result"] == unbroken["result"]
+    assert (project / "broken/weights.safetensors").read_bytes() == (folder / "weights.safetensors").read_bytes()
+
+    for path in (project / "nbs/lib/anchor.ipynb", project / "uws_crop/anchor.py"):
+        path.write_text(path.read_text().replace("pooled = -tau *", "pooled = -9 * tau *"))
+        if path.suffix == ".ipynb":
+            assert "make export" in run(project, COMMAND, status=1)
+    run(project, COMMAND)
+    (edited,) = set((project / "runs").iterdir()) - {folder}
+    assert read_record(edited / "record.json")["result"] != unbroken["result"]
+    assert read_record(folder / "record.json") == unbroken
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-p policy hole", "Did you mean 'whole'? The choices are: all, whole, half"),
+        ("-p newline-mask true", "Did you mean 'newline_mask'? The choices are: policy, seed"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_nothing(project, arguments, message):
+    (line,) = run(project, f"papermill nbs/run.ipynb {arguments}", status=1).strip().splitlines()
+    assert message in line
+    assert not (project / "runs").exists()
+
+
+def test_other_notebooks_are_left_to_papermill(tmp_path):
+    nbformat.write(nbformat.v4.new_notebook(), tmp_path / "other.ipynb")
+    assert hook.complete([str(tmp_path / "other.ipynb")]) == [str(tmp_path / "other.ipynb")]
+    assert hook.complete([str(ROOT / "nbs/run.ipynb"), "mine.ipynb"])[-1] == "mine.ipynb"
+
+
+def test_the_hook_knows_every_option_of_papermill_that_takes_values():
+    valued = [option for option in papermill.params if option.param_type_name == "option" and not option.is_flag]
+    assert {name: option.nargs for option in valued for name in option.opts} == hook._VALUES_TAKEN
+
+
+@pytest.mark.parametrize(("notebook", "config"), [("run", Recipe()), ("study", Sweep())])
+def test_a_notebook_declares_every_field_with_its_default(notebook, config):
+    cells = json.loads((ROOT / f"nbs/{notebook}.ipynb").read_text())["cells"]
+    (cell,) = (cell for cell in cells if "parameters" in cell["metadata"].get("tags", []))
+    declared = {}
+    exec("".join(cell["source"]), {}, declared)
+    assert declared == dict(config) | {"out": None}
