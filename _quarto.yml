@@ -1,0 +1,64 @@
+project:
+  type: website
+  output-dir: _site
+  render: [index.qmd, CHANGELOG.md, "docs/*.md", "data/README.md", "nbs/results/*.ipynb", "nbs/lib/**/*.ipynb"]
+  resources: [website/plotly.min.js]
+
+ipynb-filters: [website/notebooks.py]
+
+website:
+  title: uws-crop
+  search: true
+  page-navigation: true
+  navbar:
+    left:
+      - { text: Results, href: nbs/results/crop.ipynb }
+      - { text: Manual, href: docs/notebooks.md }
+      - { text: Library, href: nbs/lib/tape.ipynb }
+  sidebar:
+    - title: Results
+      contents: "nbs/results/*.ipynb"
+    - title: Manual
+      contents:
+        - docs/notebooks.md
+        - docs/crop.md
+        - docs/subspace.md
+        - docs/scores.md
+        - docs/filter.md
+        - docs/clusters.md
+        - docs/formats.md
+        - docs/basis-format.md
+        - data/README.md
+        - docs/speed.md
+        - docs/contributing.md
+        - CHANGELOG.md
+    - title: Library
+      collapse-level: 1
+      contents:
+        - section: Crop
+          contents:
+            - nbs/lib/tape.ipynb
+            - nbs/lib/grammars/colours.ipynb
+            - nbs/lib/sampler.ipynb
+            - nbs/lib/policies.ipynb
+            - nbs/lib/anchor.ipynb
+            - { section: Model, contents: "nbs/lib/model/*" }
+            - nbs/lib/recipe.ipynb
+            - nbs/lib/train.ipynb
+            - { section: Probes, contents: "nbs/lib/probes/*" }
+            - nbs/lib/runs.ipynb
+            - nbs/lib/run_folder.ipynb
+        - { section: Subspace, contents: "nbs/lib/subspace/**" }
+        - { section: The filter job, contents: "nbs/lib/filtering/*" }
+        - { section: Studies, contents: "nbs/lib/studies/**" }
+        - { section: Data and models, contents: "nbs/lib/zoo/*" }
+        - { section: Figures, contents: "nbs/lib/figures/*" }
+        - { section: Lab, contents: "nbs/lib/lab/*" }
+
+format:
+  html:
+    theme: default
+    css: website/style.css
+    toc: true
+    html-math-method: mathml  # the other methods load scripts from a CDN
+    include-in-header: website/head.html
