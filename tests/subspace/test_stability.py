@@ -75,3 +75,11 @@ def test_a_holdout_costs_one_rank():
     with pytest.raises(InputError, match=r"Rank 9 is not identifiable.*less one held out.*at least 11 sources"):
         leave_one_out(noise(10, 50), 9)
     assert set(leave_one_out(noise(10, 50), variance=1)["rank"]) == {8}
+
+
+@pytest.mark.parametrize("kind", ["model", "feature"])
+def test_a_change_in_one_source_alone_is_wholly_unstable(kind):
+    origin = {"w": torch.zeros(5, 4)}
+    trials = leave_one_out([{"w": torch.ones(5, 4)}, origin, origin], 1, kind, origin)
+    assert list(trials.worst_angle) == pytest.approx([90, 0, 0], abs=1e-3)
+    assert trials.captured[0] == 0 and trials.captured[1:].isna().all()
