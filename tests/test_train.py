@@ -1,9 +1,11 @@
 import math
+import runpy
 
 import numpy as np
 import oracle
 import pytest
 import torch
+from commands import ROOT
 
 from uws_crop.lab.settings import Settings
 from uws_crop.model.engine import KERNEL_STEPS, Engine, choose_engine
@@ -96,15 +98,35 @@ def test_a_step_has_about_one_and_a_third_labelled_lines():
     assert np.mean(counts) == pytest.approx(64 * 67.95 / 6 / 11 * 0.02, abs=0.08)
 
 
-def test_the_first_step_is_adams_followed_by_renormalising():
-    trainer = Trainer(Recipe(width=16, depth=1, learning_rate=1.0))
-    before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
-    trainer.step()
+def test_twenty_steps_follow_the_textbook_implementation():
+    yardstick = runpy.run_path(str(ROOT / "benchmarks/yardstick.py"))
+    recipe, textbook = Recipe(steps=20, batch=4, label_rate=1, learning_rate=0.002), yardstick["Model"]()
+    trainer = Trainer(recipe, choose_engine(Settings(device="cpu", precision="float32")))
+    theirs = {name.removesuffix(".weight"): weight for name, weight in textbook.named_parameters()}
     for name, weight in trainer.model.named_parameters():
-        moved = before[name] - 0.01 * weight.grad / (weight.grad.abs() + 1e-8)
-        if weight.ndim:
-            moved = oracle.unit(moved.T).T if name.endswith(("out", "down")) else oracle.unit(moved)
-        torch.testing.assert_close(weight, moved)
+        theirs[name].data.copy_(weight)
+    optimiser = torch.optim.Adam(textbook.parameters(), betas=(0.9, 0.95))
+    for step in range(recipe.steps):
+        (batch, labelled), rates = trainer.draw(), schedule(recipe, step)
+        pool = torch.zeros(len(labelled), 4, 64, dtype=torch.bool)
+        for line, (row, origin) in enumerate(zip(labelled.row, labelled.origin, strict=True)):
+            pool[line, row, max(origin, 0) : origin + 6] = True
+        pool, tokens = (
+            (pool & torch.tensor(batch.real)).flatten(1),
+            torch.tensor(np.c_[batch.inputs, batch.targets[:, -1]]),
+        )
+        optimiser.param_groups[0]["lr"] = rates.learning_rate
+        expected = yardstick["step"](textbook, optimiser, tokens, pool, torch.ones(len(pool)), *rates[1:])
+        assert trainer.step()[0].item() == pytest.approx(expected, abs=1e-4)
+    for name, weight in trainer.model.named_parameters():
+        assert (weight - theirs[name]).norm() < 1e-3 * weight.norm(), name
+
+
+def test_tied_and_untied_models_start_as_one_function():
+    tokens = torch.arange(12).view(2, 6)
+    torch.testing.assert_close(
+        *(model.logits(model(tokens)[-1]) for model in (Recipe(tied=tied).new_model() for tied in (True, False)))
+    )
 
 
 @pytest.mark.parametrize(

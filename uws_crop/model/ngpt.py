@@ -79,7 +79,8 @@ class NGPT(nn.Module):
         """Put each vector that reads from the residual stream, or writes to it, back on the unit sphere."""
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
-                weight.mul_(weight.square().sum(0 if name.endswith(("out", "down")) else 1, keepdim=True).rsqrt_())
+                writes = name.endswith((".out", ".down"))  # so its vectors are columns
+                weight.mul_(weight.square().sum(0 if writes else 1, keepdim=True).rsqrt_())
 
 
 def cosines(states: Iterable[Tensor]) -> Tensor:
