@@ -1,9 +1,15 @@
 """A sweep's throughput with one worker and with one for each core, once the workers have started.
 
-python benchmarks/workers.py
+    python benchmarks/workers.py
+
+The control is a bare Python loop, which shows how well the machine's cores scale whatever they run.
 """
 
+import statistics
 import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import cache
 
 import torch
 
@@ -14,23 +20,33 @@ from uws_crop.recipe import Recipe
 from uws_crop.train import Trainer
 
 
-def train(steps: int) -> None:
+@cache
+def trainer() -> Trainer:
     torch.set_num_threads(1)
-    trainer = Trainer(Recipe(), choose_engine(Settings(device="cpu")))
-    for _ in range(steps):
-        trainer.step()
+    return Trainer(Recipe(), choose_engine(Settings(device="cpu")))
 
 
-def steps_per_second(workers: int, steps: int = 400) -> float:
-    with executor(workers, device="cpu") as pool:
-        list(pool.map(train, [1] * workers))
-        start = time.perf_counter()
-        list(pool.map(train, [steps] * workers))
-        return workers * steps / (time.perf_counter() - start)
+def train() -> None:
+    for _ in range(60):
+        trainer().step()
+
+
+def loop() -> None:
+    sum(number % 7 for number in range(20_000_000))
+
+
+def jobs_per_second(pool: Executor, job: Callable[[], None], at_once: int) -> float:
+    start = time.perf_counter()
+    for future in [pool.submit(job) for _ in range(at_once)]:
+        future.result()
+    return at_once / (time.perf_counter() - start)
 
 
 if __name__ == "__main__":
-    rates = {workers: steps_per_second(workers) for workers in (1, torch.get_num_threads())}
-    print("| workers | steps a second | ratio |\n|---|--:|--:|")
-    for workers, rate in rates.items():
-        print(f"| {workers} | {rate:.1f} | {rate / rates[1]:.2f}× |")
+    cores = torch.get_num_threads()
+    print(f"| job | {cores} workers against 1, median | range |\n|---|--:|--:|")
+    with executor(cores, device="cpu") as pool:
+        for name, job in {"training steps": train, "a bare loop": loop}.items():
+            jobs_per_second(pool, job, cores)
+            ratios = [jobs_per_second(pool, job, cores) / jobs_per_second(pool, job, 1) for _ in range(7)]
+            print(f"| {name} | {statistics.median(ratios):.2f}× | {min(ratios):.2f}× to {max(ratios):.2f}× |")

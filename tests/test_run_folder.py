@@ -102,3 +102,9 @@ def test_saved_weights_are_the_trained_model():
 def test_a_value_out_of_range_is_named(name, value):
     with pytest.raises(InputError, match=f"Bad `{name}`"):
         Recipe(**{name: value})
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path):
+    with pytest.raises(InputError, match="GB of memory"):
+        run_in_folder(Recipe(width=2048, depth=64, batch=65_536))
+    assert not (tmp_path / "runs").exists()

@@ -11,6 +11,7 @@ from uws_crop.lab.settings import Settings
 from uws_crop.model.engine import KERNEL_STEPS, Engine, choose_engine
 from uws_crop.model.ops import Ops
 from uws_crop.recipe import Recipe, schedule
+from uws_crop.run_folder import load_model
 from uws_crop.train import Trainer
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -96,6 +97,17 @@ def test_a_step_has_about_one_and_a_third_labelled_lines():
     for trainer.done in range(2000):
         counts.append(len(trainer.draw()[1]))
     assert np.mean(counts) == pytest.approx(64 * 67.95 / 6 / 11 * 0.02, abs=0.08)
+
+
+def test_bfloat16_gradients_on_trained_weights_with_sharp_attention():
+    model, recipe = load_model(ROOT / "data/crop/all-s0.safetensors")
+    assert max(block.s_qk.item() for block in model.blocks) * 8 * 8**0.5 > 40
+    trainer = Trainer(recipe.but(batch=16), choose_engine(Settings(device="cpu", precision="bfloat16")))
+    trainer.model, weights, (batch, labelled) = model, oracle.in_float64(model), trainer.draw()
+    trainer.losses(batch, labelled)[0].backward()
+    oracle.loss(weights, batch.inputs, batch.targets, [], recipe, 0, 0).backward()
+    for name, weight in model.named_parameters():
+        assert weight.ndim == 0 or (weight.grad - weights[name].grad).norm() < 0.06 * weights[name].grad.norm(), name
 
 
 def test_twenty_steps_follow_the_textbook_implementation():

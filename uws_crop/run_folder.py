@@ -19,6 +19,7 @@ from .grammars.colours import LINE, OP_ROLE
 from .lab.errors import InputError
 from .lab.files import claim, replacing
 from .lab.fingerprint import fingerprint
+from .lab.memory import require_memory
 from .lab.progress import progress, say
 from .lab.records import Record, config_differences, digest, read_record, write_record
 from .lab.settings import load_settings
@@ -82,6 +83,13 @@ def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
     return model, recipe
 
 # %% ../nbs/lib/run_folder.ipynb #2def3ddc
+def _require_room(recipe: Recipe, engine: Engine) -> None:
+    """A lower bound, in float32: four copies of each weight for Adam, and ten states a block for the backward pass."""
+    size = 4 * recipe.depth * recipe.width * (4 * 12 * recipe.width + 10 * recipe.rows * recipe.window)
+    if engine.device.type == "cpu":
+        require_memory(size, "This run", "Lower `batch`, `window`, `width` or `depth`.")
+
+
 def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
     trainer, history, checkpoint = Trainer(recipe, engine), History(), folder / "checkpoint.safetensors"
     if checkpoint.exists():
@@ -111,6 +119,7 @@ def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, 
     settings = load_settings()
     engine = choose_engine(settings, recipe.steps)
     identity = _identity(recipe, engine)
+    _require_room(recipe, engine)
     name = f"{recipe.slug('run')}_{digest([recipe.model_dump(exclude_defaults=True), identity])[:8]}"
     folder = settings.runs / name if out in (None, "") else Path(str(out)).expanduser()
     with claim(folder):

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from ..lab.errors import InputError
 from ..lab.files import replacing
-from ..subspace.memory import require_memory
+from ..lab.memory import require_memory
 from ..subspace.names import listed
 
 # %% ../../nbs/lib/filtering/rows.ipynb #cd85a2e8

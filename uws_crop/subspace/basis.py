@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ..lab.errors import InputError
+from ..lab.memory import require_memory
 from .directions import Kind, orthonormalise
 from .mean import AdaptedMean
-from .memory import require_memory
 from .names import listed, match
 
 # %% ../../nbs/lib/subspace/basis.ipynb #dc590077

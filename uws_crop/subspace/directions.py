@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..lab.memory import require_memory
 from .layer import Layer
-from .memory import require_memory
 
 # %% ../../nbs/lib/subspace/directions.ipynb #0941764e
 Kind = Literal["model", "feature"]

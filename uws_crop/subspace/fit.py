@@ -15,11 +15,11 @@ from numbers import Integral, Real
 import torch
 
 from ..lab.errors import InputError
+from ..lab.memory import require_memory
 from .basis import Basis
 from .checkpoints import Source
 from .directions import Cut, Directions, Kind, principal
 from .layer import Layer
-from .memory import require_memory
 from .sources import Adapters, Models, open_sources
 
 # %% ../../nbs/lib/subspace/fit.ipynb #7641c1d8

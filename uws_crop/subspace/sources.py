@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ..lab.errors import InputError
+from ..lab.memory import require_memory
 from .adapters import Adapter, open_source
 from .checkpoints import Checkpoint, Source, open_checkpoint
 from .layer import Layer, Reader, factored_layer
 from .mean import AdaptedMean, adapted, fingerprint
-from .memory import require_memory
 from .names import chosen, listed, match
 
 # %% ../../nbs/lib/subspace/sources.ipynb #71564f88

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..lab.memory import require_memory
 from .checkpoints import Source
 from .directions import Cut, Kind, gram_of, principal, singular
 from .fit import check_identifiable, check_request, fitted, identifiable, worth_fitting
 from .layer import Layer, dense_layer, factored_layer
-from .memory import require_memory
 from .sources import open_sources
 
 if TYPE_CHECKING:

@@ -97,7 +97,7 @@ def summary(record: Record) -> pd.DataFrame:
     nearest = arm_of(Recipe(**recipe.model_dump(include={"policy", "anchor", "window", "tied", "newline_mask"})))
     heading = "published" if nearest is None else f"published ({nearest}{'' if arm_of(recipe) else ', other settings'})"
     ours = scalars(record)
-    theirs = {name: f"{PUBLISHED[name][nearest]:.3f}" for name in ours if nearest in PUBLISHED.get(name, {})}  # type: ignore[index]
+    theirs = {name: f"{PUBLISHED[name][nearest]:.3f}" for name in ours if nearest in PUBLISHED.get(name, {})}
     return pd.DataFrame({"this run": pd.Series(ours).map("{:.3f}".format), heading: theirs}, index=list(ours)).fillna(
         "–"
     )
