@@ -2,6 +2,7 @@
 
 A write-up is executed by papermill and shows only its results. A library notebook shows its code and stored outputs.
 With `--prepare`, this writes what the pages share instead: plotly.js, and the landing page's findings.
+Quarto starts it once for each notebook, so it imports nothing heavy until that is needed.
 """
 
 import json
@@ -9,64 +10,70 @@ import re
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import nbformat
-import papermill
-from nbformat.v4 import new_markdown_cell, new_raw_cell
-from plotly.offline import get_plotlyjs
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
-PLOTLY = "application/vnd.plotly.v1+json"
+Json = dict[str, Any]
 
 
-def execute(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
+def execute(notebook: Json) -> list[Json]:
+    import papermill
+
     with TemporaryDirectory() as folder:
-        nbformat.write(notebook, path := Path(folder) / "write-up.ipynb")
-        return papermill.execute_notebook(path, None, cwd=HERE.parent, progress_bar=False)
+        (path := Path(folder) / "write-up.ipynb").write_text(json.dumps(notebook))
+        quiet = {"progress_bar": False, "extra_arguments": ["--log-level=ERROR"]}
+        return papermill.execute_notebook(path, None, cwd=HERE.parent, **quiet).cells
 
 
-def as_markdown(output: nbformat.NotebookNode) -> str:
+def tagged(cell: Json, tag: str) -> bool:
+    return tag in cell["metadata"].get("tags", [])
+
+
+def as_markdown(output: Json) -> str:
     """An output as Markdown. Left as they are, figures and tables make Quarto load scripts from a CDN."""
     data = output.get("data", {})
-    if figure := data.get(PLOTLY):
-        inert = json.dumps(figure).replace("<", "\\u003c")
+    html = "".join(data.get("text/html", ""))
+    if figure := data.get("application/vnd.plotly.v1+json"):
         holder = f'<div style="height: {figure["layout"].get("height", 450)}px"></div>'
-        script = f'<script type="application/json">{inert}</script>'
-        data = {"text/html": f'<div class="plotly-figure">{holder}{script}</div>'}
-    if "text/html" in data:
-        return f"```{{=html}}\n{data['text/html']}\n```"
-    text = data.get("text/plain") or (output.text if output.get("name") == "stdout" else "")
-    return data.get("text/markdown") or (text and f"```text\n{text}\n```")
+        inert = json.dumps(figure).replace("<", "\\u003c")
+        html = f'<div class="plotly-figure">{holder}<script type="application/json">{inert}</script></div>'
+    if html:
+        return f"```{{=html}}\n{html}\n```"
+    text = "".join(output["text"] if output.get("name") == "stdout" else data.get("text/plain", ""))
+    return "".join(data.get("text/markdown", "")) or (text and f"```text\n{text}\n```")
 
 
-def page(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
-    is_write_up = any("parameters" in cell.metadata.get("tags", []) for cell in notebook.cells)
+def page(notebook: Json) -> Json:
+    is_write_up = any(tagged(cell, "parameters") for cell in notebook["cells"])
     parts = []
-    for cell in (execute(notebook) if is_write_up else notebook).cells:
-        if cell.cell_type == "markdown":
-            parts.append(cell.source)
-        elif cell.cell_type == "code":
-            if module := re.match(r"#\s?\| default_exp (\S+)", cell.source):
-                parts.append(f"Module `uws_crop.{module[1].removesuffix('.__init__')}`")
-            elif not is_write_up:
-                parts.append("```python\n{}\n```".format(re.sub(r"(?m)^#\s?\|.*\n", "", cell.source)))
-            parts += map(as_markdown, cell.outputs)
-    head = re.match(r"# (.*)\n*(?:> (.*(?:\n> .*)*))?", text := "\n\n".join(parts))
-    front = json.dumps({"title": head[1], "subtitle": (head[2] or "").replace("\n>", "")}, ensure_ascii=False)
-    notebook.cells = [new_raw_cell(f"---\n{front}\n---"), new_markdown_cell(text[head.end() :])]
-    return notebook
+    for cell in execute(notebook) if is_write_up else notebook["cells"]:
+        source = "".join(cell["source"])
+        if cell["cell_type"] == "markdown":
+            parts.append(source)
+        elif module := re.match(r"#\s?\| default_exp (\S+)", source):
+            parts.append(f"Module `uws_crop.{module[1].removesuffix('.__init__')}`")
+        elif not is_write_up:
+            parts.append("```python\n{}\n```".format(re.sub(r"(?m)^#\s?\|.*\n", "", source)))
+        parts += map(as_markdown, cell.get("outputs", []))
+    heading, summary, body = re.split(r"\n\n+", "\n\n".join(parts), maxsplit=2)
+    front = {"title": heading.removeprefix("# "), "subtitle": re.sub(r"(?m)^> ", "", summary)}
+    sources = {"raw": f"---\n{json.dumps(front, ensure_ascii=False)}\n---", "markdown": body}
+    cells = [{"cell_type": kind, "id": kind, "metadata": {}, "source": [text]} for kind, text in sources.items()]
+    return notebook | {"cells": cells}
 
 
 def prepare() -> None:
-    (HERE / "plotly.min.js").write_text(get_plotlyjs())
-    notebook = nbformat.read(HERE.parent / "nbs/results/crop.ipynb", 4)
-    last = next(index for index, cell in enumerate(notebook.cells) if "landing" in cell.metadata.get("tags", []))
-    del notebook.cells[last + 1 :]
-    (HERE / "_findings.md").write_text("\n\n".join(map(as_markdown, execute(notebook).cells[-1].outputs)))
+    from plotly.offline import get_plotlyjs
+
+    (HERE / "plotly.min.js").write_text(get_plotlyjs(), "utf-8")
+    notebook = json.loads((HERE.parent / "nbs/results/crop.ipynb").read_bytes())
+    last = next(index for index, cell in enumerate(notebook["cells"]) if tagged(cell, "landing"))
+    findings = execute(notebook | {"cells": notebook["cells"][: last + 1]})[-1]
+    (HERE / "_findings.md").write_text("\n\n".join(map(as_markdown, findings["outputs"])), "utf-8")
 
 
 if __name__ == "__main__":
     if "--prepare" in sys.argv:
         prepare()
     else:
-        nbformat.write(page(nbformat.read(sys.stdin, 4)), sys.stdout)
+        json.dump(page(json.load(sys.stdin.buffer)), sys.stdout)

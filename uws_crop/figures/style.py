@@ -36,7 +36,7 @@ _TEMPLATE = go.layout.Template(
         "yaxis": _AXIS,
         "title": {"x": 0.01, "y": 1, "yanchor": "top", "pad_t": 22, "font_size": 16},
         "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0},
-        "margin": {"l": 10, "r": 20, "t": 90, "b": 50},
+        "margin": {"l": 10, "r": 20, "t": 100, "b": 50},
     }
 )
 

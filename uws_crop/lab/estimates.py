@@ -23,8 +23,8 @@ class Estimate(NamedTuple):
     n: int
 
     def __format__(self, spec: str) -> str:
-        mean, low, high = (format(value, spec or ".3f").replace("-", "−") for value in self[:3])
-        return f"{mean} [{low}, {high}]" if self.n > 1 else f"{mean} (one seed)" if self.n else "not run"
+        mean, low, high = (format(value, (spec or ".3f").replace(".", "z.")).replace("-", "−") for value in self[:3])
+        return f"{mean} [{low}, {high}]" if self.n > 1 else f"{mean} (one seed)" if self.n else "(not run)"
 
 
 def estimate(values: Iterable[float]) -> Estimate:

@@ -43,6 +43,11 @@ class Findings:
         """An arm's mean."""
         return estimate(self.seeds(measure, arm))
 
+    def spread(self, measure: str, arm: str) -> str:
+        """The range of an arm's seeds."""
+        values = self.seeds(measure, arm).dropna()
+        return f"from {values.min():.2f} to {values.max():.2f}".replace("-", "−") if len(values) else "(not run)"
+
     def gap(self, measure: str, arm: str, other: str = "control") -> Estimate:
         """One arm less another, paired by seed."""
         return estimate(self.seeds(measure, arm) - self.seeds(measure, other))
@@ -66,6 +71,8 @@ class Findings:
     def verdict(self, gate: str) -> str:
         """A gate's verdict, how firm it is, and the published one."""
         row = self.verdicts.loc[gate]
+        if row.verdict == "not run":
+            return "(not run)"
         support = "too few seeds to say how firm" if math.isnan(row.support) else f"{row.support:.0%} support"
         noise = ", too noisy to call" if row.support < 1 and not row.firm else ""
         return f"**{row.verdict}** ({support}{noise}; the source: {row.published})"
