@@ -9,7 +9,7 @@ run: $(VENV)  ## train and probe one crop policy
 	.venv/bin/papermill nbs/run.ipynb -p policy whole
 
 test: lint sync examples  ## every check
-	.venv/bin/pytest -q
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q
 
 lab: $(VENV)  ## open the notebooks
 	.venv/bin/jupyter lab nbs

@@ -90,3 +90,15 @@ Mix.apply(torch.ones(1, 64), torch.ones(1, 64), 0.25)
 assert torch.get_num_threads() == 1
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_NUM_THREADS": "2"}, check=True)
+
+
+def test_the_kernels_give_the_same_numbers_on_any_number_of_threads():
+    qkv, scale = torch.randn(40, 20, 96, requires_grad=True), torch.tensor(9.0, requires_grad=True)
+    before, results = torch.get_num_threads(), []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        mixed = Attend.apply(qkv, scale, torch.zeros(40, 20, dtype=torch.long))
+        out = Gelu.apply(Mix.apply(mixed.repeat(1, 1, 2), qkv[..., :64], 0.25))
+        results.append([out, *torch.autograd.grad(out, (qkv, scale), torch.ones_like(out))])
+    torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
