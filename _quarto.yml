@@ -60,5 +60,6 @@ format:
     theme: default
     css: website/style.css
     toc: true
+    grid: { body-width: 950px, margin-width: 200px }
     html-math-method: mathml  # the other methods load scripts from a CDN
     include-in-header: website/head.html

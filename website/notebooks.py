@@ -29,15 +29,23 @@ def tagged(cell: Json, tag: str) -> bool:
     return tag in cell["metadata"].get("tags", [])
 
 
+def as_html(figure: Json) -> str:
+    """A figure for `head.html` to draw. Its title moves out into text, which wraps on a phone."""
+    layout = figure["layout"]
+    title = layout.pop("title", {})
+    caption = f"<p><b>{title.get('text', '')}</b><br><small>{title.get('subtitle', {}).get('text', '')}</small></p>"
+    layout["margin"] = layout.get("margin", {}) | {"t": 30}
+    narrow = "xaxis2" not in layout and {trace["type"] for trace in figure["data"]} == {"scatter"}
+    holder = f'<div style="height: {layout.pop("height", 450) - 60}px; min-width: {300 if narrow else 640}px"></div>'
+    inert = json.dumps(figure).replace("<", "\\u003c")
+    return f'{caption}<div class="plotly-figure">{holder}<script type="application/json">{inert}</script></div>'
+
+
 def as_markdown(output: Json) -> str:
     """An output as Markdown. Left as they are, figures and tables make Quarto load scripts from a CDN."""
     data = output.get("data", {})
-    html = "".join(data.get("text/html", ""))
-    if figure := data.get("application/vnd.plotly.v1+json"):
-        holder = f'<div style="height: {figure["layout"].get("height", 450)}px"></div>'
-        inert = json.dumps(figure).replace("<", "\\u003c")
-        html = f'<div class="plotly-figure">{holder}<script type="application/json">{inert}</script></div>'
-    if html:
+    figure = data.get("application/vnd.plotly.v1+json")
+    if html := as_html(figure) if figure else "".join(data.get("text/html", "")):
         return f"```{{=html}}\n{html}\n```"
     text = "".join(output["text"] if output.get("name") == "stdout" else data.get("text/plain", ""))
     return "".join(data.get("text/markdown", "")) or (text and f"```text\n{text}\n```")
