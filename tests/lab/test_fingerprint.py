@@ -16,7 +16,8 @@ def test_the_hash_follows_logic_through_imports_and_ignores_prose(tmp_path, monk
         fingerprint._refuse_stale_export(module)
 
     def edit(name, old, new):
-        assert old in (text := (package / name).read_text())
+        text = (package / name).read_text()
+        assert old in text
         (package / name).write_text(text.replace(old, new))
         os.utime(package / name, (2**32 + 1, 2**32 + 1))
         return fingerprint.fingerprint("uws_crop.runs")

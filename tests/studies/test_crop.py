@@ -143,3 +143,9 @@ def test_the_readme_quotes_the_committed_records():
     ours, readme = Findings(read_study(crop, ROOT / "data/crop").records), (ROOT / "README.md").read_text()
     for arm in ("all", "whole", "control"):
         assert f"| `{arm}` | {ours.level('fragment_lean', arm):.2f} | {ours.level('op_margin', arm):.2f} |" in readme
+
+
+def test_a_verdict_that_rests_on_an_arm_with_one_seed_has_no_support():
+    records = made_up(noise=0.2)
+    verdicts = crop.verdicts(records | {"cut-only": {0: records["cut-only"][0]}})
+    assert np.isnan(verdicts["support"]["H1"]) and verdicts["firm"]["H3"]

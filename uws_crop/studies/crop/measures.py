@@ -61,5 +61,5 @@ def judge(gate: Callable[[Means], str], means: Means, plausible: list[Means]) ->
             return "not run"
 
     ours, votes = verdict(means), Counter(map(verdict, plausible))
-    support = np.nan if ours == "not run" or votes["not run"] == len(plausible) else votes[ours] / len(plausible)
+    support = np.nan if ours == "not run" or votes["not run"] else votes[ours] / len(plausible)
     return {"verdict": ours, "support": support, "firm": support >= FIRM}
