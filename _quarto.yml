@@ -60,6 +60,7 @@ format:
     theme: default
     css: website/style.css
     toc: true
+    code-overflow: wrap
     grid: { body-width: 950px, margin-width: 200px }
     html-math-method: mathml  # the other methods load scripts from a CDN
     include-in-header: website/head.html

@@ -21,7 +21,7 @@ def execute(notebook: Json) -> list[Json]:
 
     with TemporaryDirectory() as folder:
         (path := Path(folder) / "write-up.ipynb").write_text(json.dumps(notebook))
-        quiet = {"progress_bar": False, "extra_arguments": ["--log-level=ERROR"]}
+        quiet = {"progress_bar": False, "extra_arguments": ["--log-level=CRITICAL"]}
         return papermill.execute_notebook(path, None, cwd=HERE.parent, **quiet).cells
 
 

@@ -71,7 +71,7 @@ class Engine(NBClientEngine):
         try:
             refuse_unknown("parameter", given, declared)
             # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
-            kernel = ["--log-level=ERROR", "--IPKernelApp.capture_fd_output=False"]
+            kernel = ["--log-level=CRITICAL", "--IPKernelApp.capture_fd_output=False"]
             quiet = {"extra_arguments": kernel, "coalesce_streams": True}
             return _conclude(
                 super().execute_notebook(nb, kernel_name, **options, **quiet), Path(options["input_path"]).name
