@@ -43,5 +43,5 @@ lock:  ## pin what .venv holds
 
 $(VENV): pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,hf,cluster]"
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,studies,cluster]"
 	touch $@

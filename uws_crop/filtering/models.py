@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['load_model', 'weights_digest', 'check_agreement_applies', 'Tokenizer', 'load_tokenizer']
 
-# %% ../../nbs/lib/filtering/models.ipynb #a05dae73
+# %% ../../nbs/lib/filtering/models.ipynb #1fafb24a
 import hashlib
 import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,24 +21,18 @@ from .config import Filter
 from ..lab.config import load_function
 from ..lab.device import find_device
 from ..lab.errors import InputError
+from ..lab.extras import require
 from ..lab.settings import load_settings
 from ..subspace.basis import Basis
 from ..subspace.checkpoints import open_checkpoint
 from ..subspace.names import listed, match, named_parameters
 
-# %% ../../nbs/lib/filtering/models.ipynb #a3e917fc
+# %% ../../nbs/lib/filtering/models.ipynb #d9116dd0
 _HEADS = {"causal_lm": "ForCausalLM", "completion": "ForCausalLM", "classification": "ForSequenceClassification"}
 
 
 def _is_function(name: str) -> bool:
     return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not Path(name).exists()
-
-
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise InputError(f'A Hugging Face model needs {name}. Install the extra: pip install ".[hf]"') from None
 
 
 def _pretrained(loader: Any, parameter: str, name: str, **options: Any) -> Any:
@@ -54,9 +47,9 @@ def _pretrained(loader: Any, parameter: str, name: str, **options: Any) -> Any:
 
 
 def _hugging_face(name: str, loss: str, dtype: torch.dtype, partly: bool) -> nn.Module:
-    transformers, head = _library("transformers"), _HEADS.get(loss, "")
+    transformers, head = require("transformers", "hf"), _HEADS.get(loss, "")
     if (Path(name).expanduser() / "adapter_config.json").exists():
-        adapted = getattr(_library("peft"), f"AutoPeftModel{head}")
+        adapted = getattr(require("peft", "hf"), f"AutoPeftModel{head}")
         return _pretrained(adapted, "model", name, dtype=dtype).merge_and_unload()
     saved_as = [] if head else _pretrained(transformers.AutoConfig, "model", name).architectures
     loader = getattr(transformers, saved_as[0] if saved_as else f"AutoModel{head}", transformers.AutoModel)
@@ -128,7 +121,7 @@ def check_agreement_applies(model: nn.Module, basis: Basis) -> None:
             "checkpoint trained from it; or select `by` another score."
         )
 
-# %% ../../nbs/lib/filtering/models.ipynb #6519d24a
+# %% ../../nbs/lib/filtering/models.ipynb #d96cfa97
 @dataclass(frozen=True)
 class Tokenizer:
     """`encode(texts, special, most)` gives each text's ids: with special tokens or not, and no more than `most`."""
@@ -152,7 +145,7 @@ def load_tokenizer(config: Filter, model: Any) -> Tokenizer:
     if _is_function(name):
         function = load_function(name)
         return Tokenizer(lambda texts, special, most: [function(text)[:most] for text in texts], pad or 0, limit)
-    own = _pretrained(_library("transformers").AutoTokenizer, "tokenizer", name)
+    own = _pretrained(require("transformers", "hf").AutoTokenizer, "tokenizer", name)
     if len(own) <= len(own.all_special_ids):
         raise InputError(f"{name} holds no tokenizer. Give `tokenizer`, the folder or name of the model's own.")
     own.truncation_side = "right"

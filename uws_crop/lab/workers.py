@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LocalWorkers', 'executor']
 
-# %% ../../nbs/lib/lab/workers.ipynb #48939b3f
+# %% ../../nbs/lib/lab/workers.ipynb #77e22541
 import multiprocessing
 import os
 import signal
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from .errors import InputError
+from .extras import require
 
 # %% ../../nbs/lib/lab/workers.ipynb #6caf5013
 def _start_worker(lifeline: Any, gpu: int | None) -> None:
@@ -65,7 +66,7 @@ class LocalWorkers(ThreadPoolExecutor):
         while not self._idle.empty():
             self._idle.get()[1].shutdown(wait)
 
-# %% ../../nbs/lib/lab/workers.ipynb #2d1fdac2
+# %% ../../nbs/lib/lab/workers.ipynb #24939541
 @contextmanager
 def executor(workers: int | None = None, scheduler: str | None = None, device: str = "auto") -> Iterator[Executor]:
     """The cluster at `scheduler`, or else local `workers`: by default one for each GPU, or for each core."""
@@ -76,12 +77,9 @@ def executor(workers: int | None = None, scheduler: str | None = None, device: s
         ) as local:
             yield local
         return
+    dask = require("distributed", "cluster")
     try:
-        from distributed import Client
-
-        client = Client(scheduler, timeout=10, set_as_default=False)
-    except ImportError:
-        raise InputError('A `scheduler` needs Dask. Install the extra: pip install ".[cluster]"') from None
+        client = dask.Client(scheduler, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(
             f"No Dask scheduler answers at {scheduler} ({error}). Start one with `dask scheduler`."
