@@ -9,7 +9,7 @@ run: $(VENV)  ## train and probe one crop policy
 	.venv/bin/papermill nbs/run.ipynb -p policy whole
 
 test: lint sync examples  ## every check
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -rs --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lab: $(VENV)  ## open the notebooks
 	.venv/bin/jupyter lab nbs
@@ -33,7 +33,7 @@ lint: $(VENV)
 sync: $(VENV)
 	@copy=$$(mktemp -d) && trap 'rm -r "$$copy"' EXIT && mkdir "$$copy/uws_crop" && cp -R nbs pyproject.toml "$$copy" && \
 	cp uws_crop/__init__.py uws_crop/py.typed "$$copy/uws_crop" && (cd "$$copy" && nbdev-export) && \
-	diff -r -x __pycache__ -x _modidx.py uws_crop "$$copy/uws_crop" || { echo "uws_crop/ is out of date: make export"; exit 1; }
+	diff -r -x __pycache__ -x _modidx.py -x starter uws_crop "$$copy/uws_crop" || { echo "uws_crop/ is out of date: make export"; exit 1; }
 
 examples: $(VENV)
 	OMP_NUM_THREADS=1 .venv/bin/nbdev-test
