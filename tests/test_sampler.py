@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from uws_crop.anchor import anchor_loss, make_pools
 from uws_crop.lab.errors import InputError
+from uws_crop.packing import pack_whole
 from uws_crop.policies import POLICIES, pull_kept, weigh
 from uws_crop.sampler import cut, sample, visit_patterns
 from uws_crop.tape import Tape
@@ -20,17 +22,42 @@ def make_tape(spans):
     return Tape(np.arange(100), start, length, np.arange(len(start)), np.stack([length // 3, length // 2], 1))
 
 
-@given(spans, st.integers(1, 30), st.integers(0, 99))
-def test_visits_against_a_scan_of_every_token(spans, window, seed):
-    batch = sample(make_tape(spans), 8, window, np.random.default_rng(seed), padded_share=0.5)
+@given(spans, st.integers(1, 30), st.integers(0, 99), st.sampled_from(["random", "whole"]))
+def test_visits_against_a_scan_of_every_token(spans, window, seed, packing):
+    batch = sample(make_tape(spans), 8, window, np.random.default_rng(seed), padded_share=0.5, packing=packing)
     expected = []
     for row, (tokens, real) in enumerate(zip(batch.inputs, batch.real, strict=True)):
         for label, (start, length) in enumerate(spans):
             if seen := [token - start for token in tokens[real] if start <= token < start + length]:
-                expected.append((row, label, seen[0], seen[-1], length, start - tokens[-1] + window - 1))
+                expected.append((row, label, seen[0], seen[-1], length, start - tokens[real][0] + real.argmax()))
     v = batch.visits
     assert list(zip(v.row, v.label, v.first, v.last, v.length, v.origin, strict=True)) == expected
-    assert np.array_equal(batch.targets[batch.real], batch.inputs[batch.real] + 1)
+    both = batch.real & batch.scored
+    assert np.array_equal(batch.targets[both], batch.inputs[both] + 1)
+
+
+@given(spans, st.integers(1, 30))
+def test_whole_packing_against_a_search_of_every_cut(spans, window):
+    inside = {at for start, length in spans if length <= window for at in range(start + 1, start + length)}
+    free = [at for at in range(101) if at not in inside]
+    free += [at for a, b in pairwise(free) if b - a > window for at in range(a, b)]  # runs that cannot fit
+    edges = [0]
+    while edges[-1] < 100:
+        edges.append(max(at for at in free if at <= edges[-1] + window))
+    begin, end = pack_whole(make_tape(spans), window)
+    assert (begin.tolist(), end.tolist()) == (edges[:-1], edges[1:])
+
+
+@given(st.integers(1, 60), st.integers(1, 25))
+def test_the_long_span_policies_against_their_definitions(length, window):
+    view, _ = visit_patterns(length, window)
+    for first, visible, whole, enough, opening in zip(
+        view.first, view.visible, *(weigh(name, view).weight for name in ("whole", "enough", "opening")), strict=True
+    ):
+        if 2 * length <= window:
+            assert enough == opening == whole
+        else:
+            assert (enough, opening) == (2 * visible >= window, 2 * visible >= window and first == 0)
 
 
 def test_padding_is_a_mask_and_token_zero_is_real():
@@ -62,7 +89,8 @@ def test_exact_shares_against_every_offset_and_padding(length, window):
     [(64, [1, 0.85283, 0.91170, 0.92642, 0.92642, 0.14717]), (32, [1, 0.72603, 0.83562, 0.86301, 0.86301, 0.27397])],
 )
 def test_pull_kept(window, kept):
-    assert [pull_kept(name, window) for name in POLICIES] == pytest.approx(kept, abs=1e-5)
+    names = ["all", "whole", "half", "scaled", "knowable", "cut-only"]
+    assert [pull_kept(name, window) for name in names] == pytest.approx(kept, abs=1e-5)
 
 
 @pytest.mark.parametrize(

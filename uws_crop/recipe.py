@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['Recipe', 'Rates', 'schedule']
 
-# %% ../nbs/lib/recipe.ipynb #fc9f4edd
+# %% ../nbs/lib/recipe.ipynb #8736d13d
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from .grammars.colours import LINE, NEWLINE, OPS, VOCABULARY
+from .grammars.colours import LINE, NEWLINE, OPS, VOCABULARY, corpus
 from .lab.config import Config, refuse_unknown
 from .model.ngpt import NGPT
 from .policies import POLICIES
+from .sampler import Packing
+from .tape import Tape
 
-# %% ../nbs/lib/recipe.ipynb #4ec9727f
+# %% ../nbs/lib/recipe.ipynb #98337573
 class Recipe(Config):
     """One training run on the colour grammar."""
 
@@ -36,6 +38,7 @@ class Recipe(Config):
     depth: int = Field(4, ge=1, le=64)
     tied: bool = False
     newline_mask: bool = False
+    packing: Packing = "random"  # or "whole": windows hold whole lines only, and are padded
 
     @field_validator("policy")
     @classmethod
@@ -50,10 +53,20 @@ class Recipe(Config):
         refuse_unknown("op", [name], OPS)
         return name
 
+    @model_validator(mode="after")
+    def _something_to_pull(self) -> Self:
+        if self.anchor and (self.policy, self.packing) == ("cut-only", "whole"):
+            raise ValueError("Whole packing cuts no line, so `cut-only` would pull nothing. Change one of the two.")
+        return self
+
     @property
     def rows(self) -> int:
         """The number of windows in a step."""
         return self.batch or max(4096 // self.window, 1)
+
+    def tape(self) -> Tape:
+        """What the model trains on."""
+        return corpus()[0]
 
     def new_model(self) -> NGPT:
         """The model at its starting weights."""

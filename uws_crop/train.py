@@ -5,33 +5,33 @@
 # %% auto #0
 __all__ = ['Trainer']
 
-# %% ../nbs/lib/train.ipynb #ea83631e
+# %% ../nbs/lib/train.ipynb #248bef4a
 import numpy as np
 import torch
 from torch import Tensor
 
 from .anchor import anchor_loss, anti_subspace_loss, make_pools
-from .grammars.colours import OPS, corpus
+from .grammars.colours import OPS
 from .model.engine import EAGER, Engine
 from .model.ngpt import cosines
 from .policies import find_policy
 from .recipe import Recipe, schedule
 from .sampler import Batch, Visits, draw_labelled, sample
 
-# %% ../nbs/lib/train.ipynb #3bbfcde5
+# %% ../nbs/lib/train.ipynb #088684f9
 class Trainer:
     """A model, its optimiser, and the number of steps `done`."""
 
     def __init__(self, recipe: Recipe, engine: Engine = EAGER) -> None:
         self.recipe, self.engine, self.done = recipe, engine, 0
-        self.policy, self.tape = find_policy(recipe.policy), corpus()[0]
+        self.policy, self.tape = find_policy(recipe.policy), recipe.tape()
         self.model = recipe.new_model().to(engine.device)
         self.optimiser = torch.optim.Adam(self.model.parameters(), betas=(0.9, 0.95), fused=True)
 
     def draw(self) -> tuple[Batch, Visits]:
         """The next step's windows, and the visits in them that are labelled."""
         recipe, rng = self.recipe, np.random.default_rng([self.recipe.seed, 2, self.done])
-        batch = sample(self.tape, recipe.rows, recipe.window, rng)
+        batch = sample(self.tape, recipe.rows, recipe.window, rng, packing=recipe.packing)
         return batch, draw_labelled(batch.visits, OPS.index(recipe.op), recipe.label_rate, rng)
 
     def losses(self, batch: Batch, labelled: Visits) -> tuple[Tensor, Tensor]:

@@ -19,8 +19,9 @@ from plotly.subplots import make_subplots
 from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, error_bars
 from ..lab.estimates import estimate
 
-# %% ../../nbs/lib/figures/arms.ipynb #847c4383
+# %% ../../nbs/lib/figures/arms.ipynb #9e486d09
 _COLOURS = {"control": GREY, "all": RED, "whole": BLUE, "half": SKY, "scaled": ORANGE, "knowable": GREEN, "cut": PURPLE}
+_COLOURS |= {"enough": SKY, "opening": BLUE}  # for long spans, where `half` and `whole` do not appear
 
 
 def colour(arm: str) -> str:

@@ -72,11 +72,13 @@ def alignment(model: NGPT, op: str, engine: Engine = EAGER) -> dict[str, Any]:
         "fragment_contrasts": [each.tolist() for each in contrasts],
     }
 
-# %% ../../nbs/lib/probes/alignment.ipynb #d05245da
+# %% ../../nbs/lib/probes/alignment.ipynb #6008ee69
 def pull_by_role(model: NGPT, recipe: Recipe, engine: Engine = EAGER) -> np.ndarray:
     """[slice, role]: the mean pull on a labelled visit. Each slice sums to the policy's pull kept."""
     lines = probe_lines()[OPS.index(recipe.op)]
     view, share = visit_patterns(LINE, recipe.window, (OP_ROLE, OP_ROLE))
+    if recipe.packing == "whole":
+        share = 1.0 * (view.visible == LINE)
     # A line that is cut at its end has the states of its prefix, so only the start matters to the model.
     seen = [_cosines(model, Rows(lines[:, start:]), engine).swapaxes(0, 1) for start in range(LINE)]
     pull = np.zeros((len(seen[0]), LINE))
