@@ -112,6 +112,11 @@ H2_HOLDS = {"op_margin cut-only": 0.82, "eem.difference all-short": 0.96}
         ("Q2", {}, "neither"),
         ("Q2", {"others_lost.1 all": 0.03}, "other ops"),
         ("Q2", {"fragments_lost.1 all": 0.03}, "fragments"),
+        ("Q3", {}, "pass"),
+        ("Q3", {"fragment_lean all-packed": 0.06}, "partial"),
+        ("Q3", {"lean control-packed": 0.06}, "partial"),
+        ("Q3", {"op_margin all-packed": 0.7}, "partial"),
+        ("Q3", {"lean all-packed": 0.06, "eem.mix all-packed": 0.47}, "miss"),
     ],
 )
 def test_every_branch(gate, changes, expected):
@@ -129,7 +134,7 @@ def test_the_write_up_draws_from_any_part_of_the_study(tmp_path, chosen):
         output.get("data", {}).get("text/markdown", "") for cell in cells for output in cell.get("outputs", [])
     )
     assert "Verdict:" in prose and not re.search(r"\bnan\b", prose)
-    assert ("Partial records" in prose) == (len(list(tmp_path.glob("*.json"))) < 80)
+    assert ("Partial records" in prose) == (len(list(tmp_path.glob("*.json"))) < 5 * len(crop.arms))
 
 
 def test_the_committed_weights_are_those_of_the_committed_records():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Means', 'READABLE', 'BAND', 'CUT_ONLY_SHARE', 'PARTIAL_SHARE', 'MARGIN_KEPT', 'TASK_GAP', 'SCALED_SHARE',
            'SOURCE_ARMS', 'FRAGMENT_GAP', 'GATES', 'excess', 'removed', 'h1', 'holds', 'h2', 'h3', 'h4', 'h5', 'rule',
-           'q1', 'q2']
+           'q1', 'q2', 'q3']
 
 # %% ../../../nbs/lib/studies/crop/gates.ipynb #ff9e39f3
 from collections.abc import Mapping
@@ -101,7 +101,7 @@ def rule(means: Means) -> str:
 
 _BY_PULL_KEPT = sorted(["whole", "half"], key=pull_kept, reverse=True)
 
-# %% ../../../nbs/lib/studies/crop/gates.ipynb #202dce76
+# %% ../../../nbs/lib/studies/crop/gates.ipynb #35ab9a52
 FRAGMENT_GAP = 0.02
 
 
@@ -125,4 +125,15 @@ def q2(means: Means) -> str:
     )
 
 
-GATES = {"H1": h1, "H2": h2, "H3": h3, "H4": h4, "H5": h5, "rule": rule, "Q1": q1, "Q2": q2}
+def q3(means: Means) -> str:
+    """Windows of whole lines remove both leans, and keep the anchor and the task."""
+
+    def near_control(measure: str, band: float) -> bool:
+        return abs(means[measure, "all-packed"] - means[measure, "control-packed"]) <= band
+
+    margin_kept = means["op_margin", "all-packed"] >= MARGIN_KEPT * means["op_margin", "all"]
+    task_kept = all(near_control(f"eem.{op}", TASK_GAP) for op in OPS)
+    return _count(near_control("lean", BAND) and near_control("fragment_lean", BAND), margin_kept and task_kept)
+
+
+GATES = {"H1": h1, "H2": h2, "H3": h3, "H4": h4, "H5": h5, "rule": rule, "Q1": q1, "Q2": q2, "Q3": q3}

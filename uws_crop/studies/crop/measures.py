@@ -17,7 +17,7 @@ from ...lab.records import Record
 from ...lab.study import Records
 from .gates import Means
 
-# %% ../../../nbs/lib/studies/crop/measures.ipynb #377c3cd4
+# %% ../../../nbs/lib/studies/crop/measures.ipynb #84f8c13b
 def scalars(record: Record) -> dict[str, float]:
     """A run's final measures, flat. Those under suppression end in its γ."""
     final, op, steps = record["result"]["final"], record["config"]["op"], record["config"]["steps"]
@@ -33,9 +33,9 @@ def scalars(record: Record) -> dict[str, float]:
     return values
 
 
-def seed_table(records: Records) -> pd.DataFrame:
+def seed_table(records: Records, measures: Callable[[Record], dict[str, float]] = scalars) -> pd.DataFrame:
     """`table[measure, arm]` is a Series by seed."""
-    runs = {(arm, seed): scalars(record) for arm, by_seed in records.items() for seed, record in by_seed.items()}
+    runs = {(arm, seed): measures(record) for arm, by_seed in records.items() for seed, record in by_seed.items()}
     return pd.DataFrame.from_dict(runs, orient="index").unstack(0).sort_index()
 
 # %% ../../../nbs/lib/studies/crop/measures.ipynb #aeac418c

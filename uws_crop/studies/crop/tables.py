@@ -60,7 +60,7 @@ def weights_through_training(recipe: Recipe) -> pd.DataFrame:
     rows += [("anti-subspace", step, rate.anti_weight) for step, rate in rates.items()]
     return pd.DataFrame(rows, columns=["arm", "step", "value"]).assign(panel="weight in the loss (arithmetic)")
 
-# %% ../../../nbs/lib/studies/crop/tables.ipynb #e7469037
+# %% ../../../nbs/lib/studies/crop/tables.ipynb #6a4c9a58
 def by_role(records: Records, measure: str, arms: Sequence[str] | None = None) -> pd.DataFrame:
     """For `grids`: one of a record's tables, with a panel for each arm."""
     rows = []
@@ -76,15 +76,16 @@ def policy_weights() -> pd.DataFrame:
     """For `grids`: each policy's weight on each way that a window shows a line."""
     view, _ = visit_patterns(LINE, Recipe().window, (OP_ROLE, OP_ROLE))
     shown = [" ".join(ROLES[first : last + 1]) for first, last in zip(view.first, view.last, strict=True)]
-    rows = [(row, name, value) for name in POLICIES for row, value in zip(shown, weigh(name, view).weight, strict=True)]
+    policies = [name for name in POLICIES if name in crop.arms]
+    rows = [(row, name, value) for name in policies for row, value in zip(shown, weigh(name, view).weight, strict=True)]
     rows += [
         (f"<b>pull kept, window {window}</b>", name, pull_kept(name, window))
         for window in (64, 32)
-        for name in POLICIES
+        for name in policies
     ]
     return pd.DataFrame(rows, columns=["row", "column", "value"]).assign(panel="")
 
-# %% ../../../nbs/lib/studies/crop/tables.ipynb #67051f6a
+# %% ../../../nbs/lib/studies/crop/tables.ipynb #6136ba3b
 def arm_of(recipe: Recipe) -> str | None:
     """The arm of the study that a recipe belongs to. A control's policy has no effect."""
     plain = recipe.but(seed=0, policy=recipe.policy if recipe.anchor else Recipe().policy)
@@ -92,9 +93,11 @@ def arm_of(recipe: Recipe) -> str | None:
 
 
 def summary(record: Record) -> pd.DataFrame:
-    """A run's final measures, beside the published mean of the arm with its policy, window, readout and mask."""
+    """A run's final measures, beside the published mean of the arm with its policy, windows, readout and mask."""
     recipe = Recipe(**record["config"])
-    nearest = arm_of(Recipe(**recipe.model_dump(include={"policy", "anchor", "window", "tied", "newline_mask"})))
+    nearest = arm_of(
+        Recipe(**recipe.model_dump(include={"policy", "anchor", "window", "tied", "newline_mask", "packing"}))
+    )
     heading = "published" if nearest is None else f"published ({nearest}{'' if arm_of(recipe) else ', other settings'})"
     ours = scalars(record)
     theirs = {name: f"{PUBLISHED[name][nearest]:.3f}" for name in ours if nearest in PUBLISHED.get(name, {})}
