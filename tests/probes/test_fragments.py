@@ -18,14 +18,18 @@ def make_tape(spans, evidence):
     return Tape(np.arange(100) * 7 % 11, start, length, np.arange(len(start)) % 2, where)
 
 
-def looped(tape, own, window, part):
+def best(cosines):
+    return [max(cosines)]
+
+
+def looped(tape, own, window, part, pool=list):
     cosines = []
     for span in np.flatnonzero((tape.label == 0) == own):
         start, length = tape.start[span], tape.length[span]
         after = 1 if tape.evidence is None or tape.evidence[span, 1] == length - 1 else tape.evidence[span, 1] + 1
         firsts = {"opening": [0], "fragment": range(after, length), "middle": range(after, length - window + 1)}
         for first in firsts[part]:
-            cosines += list(np.sin(tape.tokens[start + first : start + length][:window].cumsum()))
+            cosines += pool(np.sin(tape.tokens[start + first : start + length][:window].cumsum()))
     return np.mean(cosines)
 
 
@@ -36,7 +40,7 @@ spans = st.lists(st.tuples(st.integers(2, 60), st.integers(1, 40)), max_size=8)
 def test_against_a_loop_over_every_view(spans, evidence, window, part):
     tape = make_tape(spans, evidence)
     assert fragment_lean(causal, tape, 0, window) == pytest.approx(looped(tape, False, window, "fragment"))
-    margin = looped(tape, True, window, part) - looped(tape, False, window, part)
+    margin = looped(tape, True, window, part, best) - looped(tape, False, window, part, best)
     assert span_margin(causal, tape, 0, window, part) == pytest.approx(margin)
 
 
