@@ -1,0 +1,35 @@
+import pytest
+
+from uws_crop.studies import long_spans
+
+LEVELS = {"opening_margin": 0.8, "middle_margin": 0.8, "fragment_lean": 0.0}
+MEANS = {(measure, arm): value for measure, value in LEVELS.items() for arm in long_spans.arms}
+
+
+@pytest.mark.parametrize(
+    ("arm", "changes", "expected"),
+    [
+        ("enough-throughout", {}, "meets the goal"),
+        ("enough-throughout", {"middle_margin enough-throughout": 0.7}, "loses margin"),
+        ("enough-throughout", {"middle_margin knowable-throughout": 0.1}, "unresolved"),
+        ("enough-opening", {"middle_margin enough-opening": 0, "middle_margin knowable-opening": 0}, "meets the goal"),
+        ("enough-opening", {"opening_margin enough-opening": 0.7}, "loses margin"),
+        ("enough-opening", {"fragment_lean enough-opening": 0.06, "opening_margin enough-opening": 0}, "leans"),
+        (
+            "enough-opening",
+            {"fragment_lean enough-opening": 0.06, "fragment_lean control-opening": 0.02},
+            "meets the goal",
+        ),
+    ],
+)
+def test_every_branch(arm, changes, expected):
+    assert long_spans.outcome(arm, MEANS | {tuple(key.split()): value for key, value in changes.items()}) == expected
+
+
+def test_the_study_at_toy_size():
+    names = ["opening-opening", "knowable-opening", "control-opening"]
+    records = {arm: {0: long_spans.run(long_spans.arms[arm].but(steps=30, width=8, depth=1))} for arm in names}
+    kept = long_spans.measures(records)["pull_kept"].loc[0]
+    assert 0 == kept["control-opening"] < kept["opening-opening"] < kept["knowable-opening"] < 0.6
+    verdicts = long_spans.verdicts(records)["verdict"]
+    assert (verdicts["opening-opening"], verdicts["all-throughout"]) == ("unresolved", "not run")
