@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['project', 'Basis']
 
-# %% ../../nbs/lib/subspace/basis.ipynb #7d4d3514
+# %% ../../nbs/lib/subspace/basis.ipynb #4870d071
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -19,7 +19,7 @@ from ..lab.errors import InputError
 from ..lab.memory import require_memory
 from .directions import Kind, orthonormalise
 from .mean import AdaptedMean
-from .names import listed, match
+from .names import chosen, listed, match
 
 # %% ../../nbs/lib/subspace/basis.ipynb #dc590077
 def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
@@ -34,7 +34,7 @@ def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
         inside = u @ (u.T @ tensor.flatten(1).to(dtype) @ v) @ v.T
     return inside.reshape(tensor.shape).to(tensor.dtype if tensor.is_floating_point() else dtype)
 
-# %% ../../nbs/lib/subspace/basis.ipynb #c67eb4cb
+# %% ../../nbs/lib/subspace/basis.ipynb #6bdf86c8
 _PARTS = {"model": ("directions",), "feature": ("u", "v")}
 
 
@@ -92,6 +92,13 @@ class Basis:
         for name, tensor in tensors.items():
             self.check_shape(found[name], tensor)
         return {name: project(tensor, self.factors[found[name]]) for name, tensor in tensors.items()}
+
+    def only(self, layers: str | Sequence[str]) -> Self:
+        """The part of the basis that these patterns pick, as in `fit_basis`. It shares this one's tensors."""
+        if not (names := chosen(self.names, layers)):
+            raise InputError(f"`layers` leaves none of {listed(self.names)}. Keep at least one parameter.")
+        spectra = {name: values for name, values in self.singular_values.items() if name in names}
+        return replace(self, factors={name: self.factors[name] for name in names}, singular_values=spectra)
 
     def randomised(self, seed: int = 0) -> Self:
         """A control: the same ranks and mean, with directions drawn uniformly at random."""

@@ -39,7 +39,7 @@ def _group_codes(scores: "pd.DataFrame", groups: Any) -> np.ndarray:
         )
     return labels.factorize(use_na_sentinel=False)[0]
 
-# %% ../../nbs/lib/subspace/selection.ipynb #3bcd2f48
+# %% ../../nbs/lib/subspace/selection.ipynb #fc616636
 def select(
     scores: "pd.DataFrame", by: str = "agreement", keep: float = 0.6, groups: Any = None, *, highest: bool = True
 ) -> np.ndarray:
@@ -47,12 +47,14 @@ def select(
 
     `keep` is a fraction of the rows, or of each group, rounded to the nearest count and at least one. `groups` is a
     column's name, or one label for each row, in order. `highest=False` keeps the lowest. NaN ranks last either way,
-    and ties go to the earlier row.
+    and ties go to the earlier row. A column that `score` has marked as misleading is refused.
     """
     if not (isinstance(keep, Real) and 0 < keep <= 1):
         raise InputError(f"`keep` is a fraction, above 0 and at most 1, not {keep!r}.")
     if (column := _column(scores, by)).dtype.kind not in "biuf":
         raise InputError(f"The column `{by}` does not hold numbers. Select by a score.")
+    if reason := scores.attrs.get("misleading", {}).get(by):
+        raise InputError(reason)
     values = column.to_numpy(dtype=float, na_value=np.nan)
     if len(values) and np.isnan(values).all():
         raise InputError(f"Every `{by}` is NaN, so there is nothing to rank by. Select by another score.")
