@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORED', 'Passages', 'load_gpt2', 'commonest', 'Prefix', 'Tail', 'losses']
 
-# %% ../../nbs/lib/zoo/gpt2.ipynb #88ec5d15
+# %% ../../nbs/lib/zoo/gpt2.ipynb #8d0dbc37
 import copy
 from typing import Any, NamedTuple, Self
 
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
 from ..lab.errors import InputError
-from ..lab.extras import require
+from ..lab.pretrained import pretrained_tokenizer
 from .pretrained import from_pretrained
 
-# %% ../../nbs/lib/zoo/gpt2.ipynb #35b503f2
+# %% ../../nbs/lib/zoo/gpt2.ipynb #13557416
 IGNORED = -100  # a target that adds no loss: padding, or a token that the head lacks
 
 
@@ -35,7 +35,7 @@ class Passages(NamedTuple):
 def load_gpt2(name: str = "distilbert/distilgpt2") -> tuple[Any, Any]:
     """A `GPT2Model` without dropout, and its tokenizer, from the Hugging Face hub or a folder."""
     model = from_pretrained(name, "gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
-    return model, require("transformers", "hf").AutoTokenizer.from_pretrained(name)
+    return model, pretrained_tokenizer(name)
 
 
 def commonest(tokens: Tensor, size: int) -> Tensor:
@@ -43,7 +43,7 @@ def commonest(tokens: Tensor, size: int) -> Tensor:
     ids, counts = tokens.unique(return_counts=True)
     return ids[counts.argsort(descending=True, stable=True)[:size]]
 
-# %% ../../nbs/lib/zoo/gpt2.ipynb #1b9a982e
+# %% ../../nbs/lib/zoo/gpt2.ipynb #271e2ec1
 class Prefix:
     """The embeddings and all but the last `trained` blocks of a GPT-2."""
 
