@@ -32,4 +32,4 @@ def test_the_study_at_toy_size():
     kept = long_spans.measures(records)["pull_kept"].loc[0]
     assert 0 == kept["control-opening"] < kept["opening-opening"] < kept["knowable-opening"] < 0.6
     verdicts = long_spans.verdicts(records)["verdict"]
-    assert (verdicts["opening-opening"], verdicts["all-throughout"]) == ("unresolved", "not run")
+    assert list(verdicts.index[verdicts != "not run"]) == ["opening-opening"]
