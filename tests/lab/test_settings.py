@@ -11,12 +11,23 @@ from uws_crop.lab.settings import load_settings
         "[uws-crop]\nruns = my runs\ndevice = cpu\nworkers =\n",
         "\ufeff[uws-crop]\r\n\r\nRUNS: my runs  ; a comment\r\nDevice=CPU",
         "[DEFAULT]\nruns = \"my runs\"\ndevice = 'cpu'\n",
+        "[UWS_Crop]\nruns = my runs\n    device = cpu\nworkers = Auto\nscheduler = none\n",
+        "[DEFAULT]\nrepo = mine\nrequirements = numpy\n  torch\n[uws-crop]\nruns = my $KIND\ndevice = cpu\n",
     ],
 )
-def test_settings_as_people_write_them(tmp_path, text):
+def test_settings_as_people_write_them(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("KIND", "runs")
     (tmp_path / "settings.ini").write_bytes(text.encode())
     settings = load_settings(tmp_path)
     assert (settings.runs, settings.device, settings.workers) == (tmp_path.resolve() / "my runs", "cpu", None)
+    assert settings.scheduler is None
+
+
+def test_another_programs_settings_are_passed_over(tmp_path):
+    (inner := tmp_path / "project").mkdir()
+    (inner / "settings.ini").write_text("[DEFAULT]\nrepo = mine\nversion = 0.1\n")
+    (tmp_path / "settings.ini").write_text("[uws-crop]\nworkers = 3\n")
+    assert (load_settings(inner).workers, load_settings(inner).runs) == (3, tmp_path.resolve() / "runs")
 
 
 @pytest.mark.parametrize(
@@ -25,6 +36,8 @@ def test_settings_as_people_write_them(tmp_path, text):
         ("[uws-crop]\nworker = 2", "Did you mean 'workers'"),
         ("[uws-crop]\nprecision = half", "'bfloat16'"),
         ("runs = x", "no section"),
+        ("[uws-crop]\nworkers 2", "Did you mean 'workers'"),
+        ("[uws-crop]\nruns = $NO_SUCH_SCRATCH/runs", "NO_SUCH_SCRATCH, which is not set"),
     ],
 )
 def test_bad_settings_name_the_file_and_the_cause(tmp_path, text, cause):

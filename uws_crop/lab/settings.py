@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['Settings', 'load_settings']
 
-# %% ../../nbs/lib/lab/settings.ipynb #b1f7be8a
+# %% ../../nbs/lib/lab/settings.ipynb #10a23dac
 import configparser
+import os
+import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, ValidationInfo, field_validator
 
-from .config import Config
+from .config import Config, refuse_unknown
 from .errors import InputError
 
-# %% ../../nbs/lib/lab/settings.ipynb #89867296
+# %% ../../nbs/lib/lab/settings.ipynb #1d12e782
 class Settings(Config):
     """The contents of `settings.ini`. Every entry is optional."""
 
@@ -23,21 +25,50 @@ class Settings(Config):
     data: Path = Path("data")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
-    workers: PositiveInt | None = None
+    workers: int | None = Field(None, ge=1, le=1024)
     scheduler: str | None = None
+
+    @field_validator("device", "precision", "workers", "scheduler", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object, about: ValidationInfo) -> object:
+        if str(value).lower() in ("auto", "none"):
+            return cls.model_fields[str(about.field_name)].default
+        return value if about.field_name == "scheduler" else str(value).lower()
+
+# %% ../../nbs/lib/lab/settings.ipynb #fb9e6077
+def _entries(file: Path) -> dict[str, str] | None:
+    parser = configparser.ConfigParser(
+        interpolation=None, inline_comment_prefixes=("#", ";"), allow_no_value=True, default_section=""
+    )
+    lines = file.read_text(encoding="utf-8-sig").splitlines()
+    parser.read_file(map(str.strip, lines), file.name)  # an indented line would join the value above it
+    ours = [name for name in parser if name.strip().lower().replace("_", "-") == "uws-crop"]
+    entries = {key: (value or "").strip("\"'") for name in ours or parser for key, value in parser[name].items()}
+    if entries and not ours and entries.keys().isdisjoint(Settings.model_fields):
+        return None
+    refuse_unknown("setting", entries, Settings.model_fields)
+    return {key: value for key, value in entries.items() if value}
+
+
+def _expand(path: Path) -> Path:
+    """`path` with `~` and environment variables filled in."""
+    expanded = os.path.expandvars(path)
+    if unset := re.search(r"\$\{?[A-Za-z_]\w*\}?", expanded):
+        raise InputError(f"{path} uses {unset[0]}, which is not set. Set it, or write the folder out.")
+    return Path(expanded).expanduser()
 
 
 def load_settings(start: Path | None = None) -> Settings:
     """Read the nearest `settings.ini` at or above `start` (the working directory). Folders come back absolute."""
     start = (start or Path.cwd()).resolve()
-    root = next((folder for folder in (start, *start.parents) if (folder / "settings.ini").is_file()), start)
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
-    try:
-        parser.read(root / "settings.ini", encoding="utf-8-sig")
-        entries = {key: value.strip("\"'") for section in parser.values() for key, value in section.items() if value}
-        settings = Settings(**entries | {key: entries[key].lower() for key in entries.keys() & {"device", "precision"}})
-    except (configparser.Error, UnicodeError, InputError) as error:
-        raise InputError(
-            f"{root / 'settings.ini'}: {error}\nIt should be UTF-8 text: `[uws-crop]`, then `name = value` lines."
-        ) from None
-    return settings.but(runs=root / settings.runs.expanduser(), data=root / settings.data.expanduser())
+    for root in (start, *start.parents):
+        try:
+            if (file := root / "settings.ini").is_file() and (entries := _entries(file)) is not None:
+                settings = Settings(**entries)
+                return settings.but(runs=root / _expand(settings.runs), data=root / _expand(settings.data))
+        except (configparser.Error, UnicodeError) as error:
+            form = "It should be UTF-8 text: `[uws-crop]`, then `name = value` lines."
+            raise InputError(f"{file}: {error}\n{form}") from None
+        except (InputError, OSError, RuntimeError) as error:  # the last for `~` before an unknown user
+            raise InputError(f"{file}: {error}") from None
+    return Settings(runs=start / "runs", data=start / "data")
