@@ -1,6 +1,7 @@
 """Run the project's commands as a user does, in a scratch copy."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -21,7 +22,7 @@ def copy_project(folder):
 
 def start(project, command, **options):
     """Start a command line in a process group of its own. It imports the copy's `uws_crop`."""
-    program, *arguments = command.split()
+    program, *arguments = shlex.split(command)
     environment = os.environ | {"PYTHONPATH": str(project), "OMP_NUM_THREADS": "1"}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     # A process that a shell started in the background ignores Ctrl-C, and so would its children.

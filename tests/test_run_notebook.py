@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 
+import click
 import nbformat
 import pytest
 from commands import ROOT, copy_project, run, start, wait_until
@@ -95,6 +96,27 @@ def test_other_notebooks_are_left_to_papermill(tmp_path):
     nbformat.write(nbformat.v4.new_notebook(), tmp_path / "other.ipynb")
     assert hook.complete([str(tmp_path / "other.ipynb")]) == [str(tmp_path / "other.ipynb")]
     assert hook.complete([str(ROOT / "nbs/run.ipynb"), "mine.ipynb"])[-1] == "mine.ipynb"
+
+
+def parsed(*arguments):
+    return papermill.make_context("papermill", hook.complete([str(ROOT / "nbs/run.ipynb"), *arguments])).params
+
+
+def test_slips_on_the_command_line_cost_no_file():
+    with pytest.raises(SystemExit, match=r"tuned/b\.pt. belongs to no option"):  # an unquoted tuned/*
+        parsed("-p", "sources", "tuned/a.pt", "tuned/b.pt")
+    with pytest.raises(click.UsageError, match="requires 2 arguments"):
+        parsed("-p", "out")
+    options = parsed("-p", "out", "2026_01", "-p", "seed", "1")
+    assert (options["parameters_raw"], options["parameters"]) == ((("out", "2026_01"),), (("seed", "1"),))
+
+
+def test_a_killed_kernel_is_one_line_and_the_notebooks_folder_can_be_out(project):
+    (project / "fatal.py").write_text("import os\nos.kill(os.getpid(), 9)")
+    last = run(project, "papermill nbs/run.ipynb -p policy fatal:policy", status=1).splitlines()[-1]
+    assert last.startswith("Error: The notebook's process was killed")
+    run(project, "papermill nbs/run.ipynb -p steps 2 -p width 8 -p depth 1 -p out nbs")
+    assert (project / "nbs/run.executed.ipynb").exists()  # and the fixture checks the source
 
 
 def test_the_hook_knows_every_option_of_papermill_that_takes_values():

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['complete', 'Engine']
 
-# %% ../../nbs/lib/lab/hook.ipynb #aa0015a4
+# %% ../../nbs/lib/lab/hook.ipynb #4a757e05
 import os
+import pkgutil
 import signal
 import sys
 import warnings
@@ -16,11 +17,11 @@ from typing import Any
 
 import nbformat
 import psutil
-from papermill.engines import NBClientEngine
+from nbclient.exceptions import DeadKernelError
 
 from .errors import InputError
 
-# %% ../../nbs/lib/lab/hook.ipynb #bcddee37
+# %% ../../nbs/lib/lab/hook.ipynb #36de0dc8
 _VALUES_TAKEN = dict.fromkeys(["-p", "--parameters", "-r", "--parameters_raw"], 2) | dict.fromkeys(
     [
         *("-f", "--parameters_file", "-y", "--parameters_yaml", "-b", "--parameters_base64", "-k", "--kernel"),
@@ -31,31 +32,52 @@ _VALUES_TAKEN = dict.fromkeys(["-p", "--parameters", "-r", "--parameters_raw"], 
 )
 
 
-def _paths(arguments: list[str]) -> list[str]:
-    paths, rest = [], list(arguments)
-    while rest:
-        argument = rest.pop(0)
-        del rest[: _VALUES_TAKEN.get(argument, 0)]
-        if argument == "-" or not argument.startswith("-"):
-            paths.append(argument)
-    return paths
+def _path_places(arguments: list[str]) -> list[int]:
+    places, place = [], 0
+    while place < len(arguments):
+        if arguments[place] == "-" or not arguments[place].startswith("-"):
+            places.append(place)
+        place += 1 + _VALUES_TAKEN.get(arguments[place], 0)
+    return places
 
-
+# %% ../../nbs/lib/lab/hook.ipynb #5371b551
 def complete(arguments: list[str]) -> list[str]:
     """papermill's arguments, with what an entry notebook needs. The user's own options come last, and so win."""
-    paths = _paths(arguments)
-    text = Path(paths[0]).read_bytes() if paths and Path(paths[0]).is_file() else b""
+    places, arguments = _path_places(arguments), list(arguments)
+    paths = [arguments[place] for place in places]
+    text = Path(paths[0]).read_bytes() if paths and os.path.isfile(paths[0]) else b""  # noqa: PTH113  (it never raises)
     if b"uws_crop" not in text or b"read_parameters(" not in text:
         return arguments
-    defaults = ["--engine", "uws-crop", "--no-progress-bar", "--log-level", "ERROR"]
-    return [*defaults, *arguments, *([os.devnull] if len(paths) == 1 else [])]
+    if stray := [path for path in paths[1:] if not path.endswith(".ipynb") and path not in ("-", os.devnull)]:
+        sys.exit(f"Error: {stray[0]!r} belongs to no option. Write -p NAME VALUE, quoting a value with spaces or a *.")
+    for place, (option, name, value) in enumerate(zip(arguments, arguments[1:], arguments[2:], strict=False)):
+        if (option, name) == ("-p", "out") and value != "None":
+            arguments[place] = "-r"
+    if len(paths) == 1:
+        arguments.insert(places[0] + 1, os.devnull)  # at the end, it could be taken for a forgotten value
+    return ["--engine", "uws-crop", "--no-progress-bar", "--log-level", "ERROR", *arguments]
 
-# %% ../../nbs/lib/lab/hook.ipynb #243bc143
-class Engine(NBClientEngine):
+# %% ../../nbs/lib/lab/hook.ipynb #1bdd7437
+_CARRIES_ON = "The same command carries on from what was saved."
+
+
+def _usual_engine() -> Any:
+    return pkgutil.resolve_name("papermill.engines:NBClientEngine")  # late, as importing papermill imports this module
+
+
+class Engine:
     """papermill's usual engine, with the ending that the entry notebooks need."""
 
-    @classmethod
-    def execute_notebook(cls, nb: Any, kernel_name: str, **options: Any) -> Any:
+    @staticmethod
+    def nb_kernel_name(nb: Any, name: str | None) -> str:
+        return _usual_engine().nb_kernel_name(nb, name)
+
+    @staticmethod
+    def nb_language(nb: Any, language: str | None) -> str:
+        return _usual_engine().nb_language(nb, language)
+
+    @staticmethod
+    def execute_notebook(nb: Any, kernel_name: str, **options: Any) -> Any:
         # Imported here, since every use of papermill in this environment loads this module.
         from uws_crop.lab.config import refuse_unknown
         from uws_crop.lab.parameters import assigned_names
@@ -73,19 +95,20 @@ class Engine(NBClientEngine):
             # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
             kernel = ["--log-level=CRITICAL", "--IPKernelApp.capture_fd_output=False"]
             quiet = {"extra_arguments": kernel, "coalesce_streams": True}
-            return _conclude(
-                super().execute_notebook(nb, kernel_name, **options, **quiet), Path(options["input_path"]).name
-            )
+            executed = _usual_engine().execute_notebook(nb, kernel_name, **options, **quiet)
+            return _conclude(executed, Path(options["input_path"]).name)
         except InputError as error:
             sys.exit(f"Error: {error}")
+        except DeadKernelError:
+            sys.exit(f"\nError: The notebook's process was killed, perhaps for lack of memory. {_CARRIES_ON}")
 
-# %% ../../nbs/lib/lab/hook.ipynb #fa692889
+# %% ../../nbs/lib/lab/hook.ipynb #e07f2b01
 def _stop(*_: Any) -> None:
     """Every job survives a kill, so there is nothing to wait for."""
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    os.write(2, b"\nInterrupted. The same command carries on from what was saved.\n")
+    os.write(2, f"\nInterrupted. {_CARRIES_ON}\n".encode())
     os._exit(130)
 
 
@@ -99,9 +122,12 @@ def _conclude(nb: Any, name: str) -> Any:
         raise InputError(errors["InputError"])
     for output in outputs:
         if target := output.get("data", {}).get(FOLDER_MIME):
-            with claim(folder := Path(target["folder"])), replacing(folder / name) as scratch:
+            path = Path(target["folder"], name)
+            if path.exists() and b'"papermill":' not in path.read_bytes():  # a source, as after `-p out nbs`
+                path = path.with_suffix(".executed.ipynb")
+            with claim(path.parent), replacing(path) as scratch:
                 nbformat.write(nb, scratch)
-            print(f"The executed notebook is {folder / name}", file=sys.stderr)
+            print(f"The executed notebook is {path}", file=sys.stderr)
     return nb
 
 # %% ../../nbs/lib/lab/hook.ipynb #6cc99122
