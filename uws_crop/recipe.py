@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recipe', 'Rates', 'schedule']
 
-# %% ../nbs/lib/recipe.ipynb #8736d13d
+# %% ../nbs/lib/recipe.ipynb #1670eb8d
 import math
 from typing import NamedTuple, Self
 
@@ -13,12 +13,13 @@ from pydantic import Field, field_validator, model_validator
 
 from .grammars.colours import LINE, NEWLINE, OPS, VOCABULARY, corpus
 from .lab.config import Config, refuse_unknown
+from .model.engine import KERNEL_STEPS
 from .model.ngpt import NGPT
 from .policies import POLICIES
 from .sampler import Packing
 from .tape import Tape
 
-# %% ../nbs/lib/recipe.ipynb #98337573
+# %% ../nbs/lib/recipe.ipynb #b8cb5fee
 class Recipe(Config):
     """One training run on the colour grammar."""
 
@@ -67,6 +68,14 @@ class Recipe(Config):
     def tape(self) -> Tape:
         """What the model trains on."""
         return corpus()[0]
+
+    def bytes_needed(self) -> int:
+        """The weights, with Adam's and a checkpoint's copies, and what each token keeps for the backward pass."""
+        if self.steps < KERNEL_STEPS:  # plain PyTorch keeps more states, and a row of the mask in every block
+            token = self.depth * (30 * self.width + self.window) + 4 * VOCABULARY
+        else:
+            token = self.depth * 13 * self.width + VOCABULARY
+        return 4 * (7 * 12 * self.depth * self.width**2 + self.rows * self.window * token)
 
     def new_model(self) -> NGPT:
         """The model at its starting weights."""

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['load_model', 'run_in_folder']
 
-# %% ../nbs/lib/run_folder.ipynb #8954ea08
+# %% ../nbs/lib/run_folder.ipynb #f5141afd
+import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -31,7 +32,10 @@ from .runs import CODE, History, finish
 from .sampler import visit_patterns
 from .train import Trainer
 
-# %% ../nbs/lib/run_folder.ipynb #a5b89b59
+# %% ../nbs/lib/run_folder.ipynb #f544dbdc
+_RECORD, _WEIGHTS, _CHECKPOINT = "record.json", "weights.safetensors", "checkpoint.safetensors"
+
+
 def _identity(recipe: Recipe, engine: Engine) -> dict[str, str]:
     if fingerprint("uws_crop.runs") != CODE:
         raise InputError("The training code has changed since it was imported. Restart the kernel and run again.")
@@ -48,30 +52,47 @@ def _enter(folder: Path, recipe: Recipe, identity: dict[str, str]) -> None:
     """Mark a new folder as this run's, or check that a used one is."""
     marker, remedy = folder / "run.json", "It is left as it is. Choose another `out`, or leave `out` unset."
     if not marker.exists():
-        if any((folder / name).exists() for name in ("record.json", "weights.safetensors", "checkpoint.safetensors")):
+        if any((folder / name).exists() for name in (_RECORD, _WEIGHTS, _CHECKPOINT)):
             raise InputError(f"{folder} holds files of another run. {remedy}")
         with replacing(marker) as scratch:
             scratch.write_text(json.dumps({"config": recipe.model_dump(), **identity}, indent=1))
     try:
         theirs = json.loads(marker.read_bytes())
         differences = config_differences(theirs["config"], recipe)
-    except (ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{marker} is damaged, so the run in that folder is unknown. {remedy}") from None
     if differences := differences or [f"its {name} differs" for name in identity if theirs.get(name) != identity[name]]:
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}. {remedy}")
 
-# %% ../nbs/lib/run_folder.ipynb #bc71fb45
+# %% ../nbs/lib/run_folder.ipynb #23c06fb2
+def _digest(tensors: dict[str, Tensor], about: dict[str, Any]) -> str:
+    sha = hashlib.sha256(json.dumps(about).encode())
+    for name in sorted(tensors):
+        sha.update(tensors[name].cpu().numpy().tobytes())
+    return sha.hexdigest()
+
+
 def _write(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(save(tensors, {"uws_crop": json.dumps(about)}))
+        scratch.write_bytes(save(tensors, {"uws_crop": json.dumps(about | {"sha256": _digest(tensors, about)})}))
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. A finished run's folder holds its `{_WEIGHTS}`.")
+    remedy = "Restore it, or " + (
+        "move it away to start again." if path.name == _CHECKPOINT else "train to a new `out`."
+    )
     try:
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}, json.loads(file.metadata()["uws_crop"])
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            about = json.loads(file.metadata()["uws_crop"])
+        noted = about.pop("sha256", None)  # optional in the format
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged, or is not from a run ({error}). Remove it and train again.") from None
+        raise InputError(f"{path} is damaged, or is not from a run ({error}). {remedy}") from None
+    if noted and noted != _digest(tensors, about):
+        raise InputError(f"{path} does not match its SHA-256, so it was changed. {remedy}")
+    return tensors, about
 
 
 def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
@@ -82,18 +103,17 @@ def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
     return model, recipe
 
-# %% ../nbs/lib/run_folder.ipynb #2def3ddc
-def _require_room(recipe: Recipe, engine: Engine) -> None:
-    """A lower bound, in float32: four copies of each weight for Adam, and ten states a block for the backward pass."""
-    size = 4 * recipe.depth * recipe.width * (4 * 12 * recipe.width + 10 * recipe.rows * recipe.window)
-    if engine.device.type == "cpu":
-        require_memory(size, "This run", "Lower `batch`, `window`, `width` or `depth`.")
+# %% ../nbs/lib/run_folder.ipynb #c7b7cd10
+def _refuse_foreign(path: Path, config: dict[str, Any], recipe: Recipe) -> None:
+    if differences := config_differences(config, recipe):
+        raise InputError(f"{path} is from another run: {'; '.join(differences)}. Move it away and run again.")
 
 
 def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
-    trainer, history, checkpoint = Trainer(recipe, engine), History(), folder / "checkpoint.safetensors"
+    trainer, history, checkpoint = Trainer(recipe, engine), History(), folder / _CHECKPOINT
     if checkpoint.exists():
         state, about = _read(checkpoint)
+        _refuse_foreign(checkpoint, about["config"], recipe)
         trainer.restore(state)
         history = History(**about["history"])
         say(f"Resuming from step {trainer.done}.")
@@ -110,26 +130,29 @@ def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
                 say("Taking the final probes.")
 
         record = finish(trainer, history, after_point)
-    _write(folder / "weights.safetensors", trainer.model.state_dict(), {"config": recipe.model_dump()})
-    write_record(record, folder / "record.json")
+    _write(folder / _WEIGHTS, trainer.model.state_dict(), {"config": recipe.model_dump()})
+    write_record(record, folder / _RECORD)
 
-
+# %% ../nbs/lib/run_folder.ipynb #286e1130
 def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, Record]:
     """Bring the run in `out` to its end, from wherever it stands. Returns the folder and the record."""
     settings = load_settings()
     engine = choose_engine(settings, recipe.steps)
     identity = _identity(recipe, engine)
-    _require_room(recipe, engine)
+    if engine.device.type == "cpu":
+        require_memory(recipe.bytes_needed(), "This run", "Lower `batch`, `window`, `width` or `depth`.")
     name = f"{recipe.slug('run')}_{digest([recipe.model_dump(exclude_defaults=True), identity])[:8]}"
     folder = settings.runs / name if out in (None, "") else Path(str(out)).expanduser()
     with claim(folder):
         _enter(folder, recipe, identity)
-        if (folder / "record.json").exists():
-            say("This run has already finished.")
+        if (folder / _RECORD).exists():
+            gone = "" if (folder / _WEIGHTS).exists() else f" Its `{_WEIGHTS}` is gone: a new `out` would get one."
+            say(f"This run has already finished.{gone}")
         else:
             _train(folder, recipe, engine)
-        record = read_record(folder / "record.json")
-        (folder / "checkpoint.safetensors").unlink(missing_ok=True)
+        record = read_record(folder / _RECORD)
+        _refuse_foreign(folder / _RECORD, record["config"], recipe)
+        (folder / _CHECKPOINT).unlink(missing_ok=True)
     final = record["result"]["final"]
     say(f"Fragment lean {final['fragment_lean']:.3f}, op margin {final['op_margin']:.3f}.")
     return folder, record

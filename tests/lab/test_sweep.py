@@ -3,14 +3,16 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from commands import copy_project, run, start, wait_until
 
+from uws_crop.lab.config import Config
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.records import read_record
-from uws_crop.lab.study import read_study
+from uws_crop.lab.study import plan, read_study
 from uws_crop.lab.sweep import Sweep, run_sweep
 
 COMMAND = "papermill nbs/study.ipynb -p study coins -p out out"
@@ -44,8 +46,9 @@ def gone(pid):
 
 def test_failed_runs_are_reported_last_and_stop_nothing(project):
     output = run(project, f"{COMMAND} -p arms dies,raises,fair -p workers 1", status=1)
-    report = output[output.index("Error: 4 of the runs") :]
-    assert "raises, seed 1, failed: RuntimeError: it rolled away" in report and "dies, seed 0, failed" in report
+    report = output[output.index("Error: 2 records are usable") :]
+    assert "raises-s0, raises-s1 failed: RuntimeError: it rolled away" in report
+    assert "dies-s0, dies-s1 failed: Its process died" in report
     assert sorted(path.name for path in (project / "out").glob("[!.]*")) == ["fair-s0.json", "fair-s1.json"]
 
 
@@ -114,8 +117,18 @@ def test_a_dask_cluster_survives_a_killed_worker(project):
 
 @pytest.mark.parametrize(
     ("parameters", "message"),
-    [({"arms": "fare"}, "Did you mean 'fair'"), ({"seeds": "0,x"}, "Bad `seeds`"), ({"seeds": "3-1"}, "Bad `seeds`")],
+    [
+        ({"arms": "fare"}, "Did you mean 'fair'"),
+        ({"seeds": "0,x"}, "Bad `seeds`"),
+        ({"seeds": "0,3-1"}, "a range goes upwards"),
+        ({"seeds": "0-999999"}, "at most 10,000"),
+    ],
 )
 def test_bad_parameters(coins, parameters, message):
     with pytest.raises(InputError, match=message):
         run_sweep(coins, Sweep(**parameters))
+
+
+def test_steps_are_refused_for_a_study_that_has_none():
+    with pytest.raises(InputError, match="no `steps` to shorten"):
+        plan(SimpleNamespace(arms={"only": Config()}), steps=5)

@@ -28,7 +28,7 @@ def refuse_unknown(what: str, names: Iterable[str], choices: Collection[str]) ->
             )
             raise InputError(f"Unknown {what} {name!r}.{guess} The choices are: {', '.join(choices)}.")
 
-# %% ../../nbs/lib/lab/config.ipynb #61a3e458
+# %% ../../nbs/lib/lab/config.ipynb #0da70a53
 class Config(BaseModel):
     """The base of every config. A field that is added later must default to the earlier behaviour."""
 
@@ -45,12 +45,15 @@ class Config(BaseModel):
         """A validated copy with some fields changed."""
         return type(self)(**dict(self) | changes)
 
+    def bytes_needed(self) -> int:
+        """About how much memory the job takes on a CPU, beyond the libraries, if that can be large."""
+        return 0
+
     def slug(self, prefix: str) -> str:
         """A folder name: `prefix`, then the fields that differ from their defaults."""
         changed = self.model_dump(mode="json", exclude_defaults=True)
-        return re.sub(r"[^\w.-]+", "-", "_".join([prefix, *(f"{name}-{value}" for name, value in changed.items())]))[
-            :200
-        ]
+        words = [prefix, *(f"{name}-{value}" for name, value in changed.items())]
+        return re.sub(r"[^\w.-]+", "-", "_".join(words))[:200]
 
 
 def _describe(problem: Any) -> str:

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['replacing', 'claim']
 
-# %% ../../nbs/lib/lab/files.ipynb #9bb830c4
+# %% ../../nbs/lib/lab/files.ipynb #a4f5d24c
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from filelock import FileLock, Timeout
 
 from .errors import InputError
 
-# %% ../../nbs/lib/lab/files.ipynb #6967812b
+# %% ../../nbs/lib/lab/files.ipynb #876dba67
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to. It becomes `path` if the block succeeds, and is removed if not."""
@@ -28,15 +29,18 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Fix that and run again.") from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # it may never have been made
+            scratch.unlink()
 
-# %% ../../nbs/lib/lab/files.ipynb #090cf0e2
+# %% ../../nbs/lib/lab/files.ipynb #d065ac89
 @contextmanager
 def claim(folder: Path, patience: float = 5) -> Iterator[None]:
-    """Create `folder`, and keep other jobs out of it for the length of the block."""
+    """Create `folder`, check that it takes files, and keep other jobs out of it for the length of the block."""
     lock = FileLock(folder / ".lock", timeout=patience)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryFile(dir=folder) as probe:  # a full disk takes an empty lock file, so find out before the work
+            probe.write(b"?")
         lock.acquire()
     except Timeout:
         raise InputError(f"Another job is writing to {folder}. Wait for it, or choose another `out`.") from None

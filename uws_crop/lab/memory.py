@@ -10,15 +10,16 @@ from pathlib import Path
 
 from .errors import InputError
 
-# %% ../../nbs/lib/lab/memory.ipynb #afabce7e
+# %% ../../nbs/lib/lab/memory.ipynb #3869bafb
 def available_bytes() -> int:
-    """The memory that the machine has free, or the container's limit if that is less."""
+    """The memory that the machine has free, or the limit of the container or batch job if that is less."""
     import psutil
 
-    file = Path("/sys/fs/cgroup/memory.max")
-    limit = file.read_text().strip() if file.exists() else "max"
-    free = psutil.virtual_memory().available
-    return free if limit == "max" else min(free, int(limit) - psutil.Process().memory_info().rss)
+    free, own = psutil.virtual_memory().available, Path("/proc/self/cgroup")
+    group = Path("." + own.read_text().partition("0::")[2].strip()) if own.exists() else Path()
+    files = (Path("/sys/fs/cgroup", folder, "memory.max") for folder in (group, *group.parents))
+    limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"]
+    return min([free, *(limit - psutil.Process().memory_info().rss for limit in limits)])
 
 
 def require_memory(size: float, what: str, remedy: str) -> None:

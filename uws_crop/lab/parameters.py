@@ -35,7 +35,10 @@ def read_parameters(kind: type[C], namespace: dict[str, Any], also: Iterable[str
             refuse_unknown("parameter", names, [*kind.model_fields, *also])
     return kind(**{name: namespace[name] for name in kind.model_fields if name in namespace})
 
-# %% ../../nbs/lib/lab/parameters.ipynb #af15600e
+# %% ../../nbs/lib/lab/parameters.ipynb #385fe764
+_MOST_NUMBERS = 10_000
+
+
 def _split(value: Any) -> Any:
     if isinstance(value, str | int | float):
         value = re.findall(r"[^\s,'\"]+", re.sub(r"^\s*\[(.*)\]\s*$", r"\1", str(value)))
@@ -45,8 +48,13 @@ def _split(value: Any) -> Any:
 def _expand_ranges(items: Any) -> Any:
     numbers: list[Any] = []
     for item in _split(items):
-        ends = re.fullmatch(r"(\d{1,6})-(\d{1,6})", str(item))
-        numbers += range(int(ends[1]), int(ends[2]) + 1) if ends else [int(item) if str(item).isdecimal() else item]
+        ends = re.fullmatch(r"(\d+)-(\d+)", str(item))
+        if not ends:
+            numbers.append(int(item) if str(item).isdecimal() else item)
+        elif 0 <= int(ends[2]) - int(ends[1]) < _MOST_NUMBERS:
+            numbers += range(int(ends[1]), int(ends[2]) + 1)
+        else:
+            raise ValueError(f"a range goes upwards, and has at most {_MOST_NUMBERS:,} numbers")
     return _split(numbers)
 
 

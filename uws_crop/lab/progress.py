@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['ECHO', 'say', 'progress']
 
-# %% ../../nbs/lib/lab/progress.ipynb #004ac7c6
+# %% ../../nbs/lib/lab/progress.ipynb #98d1cc29
 import os
 import sys
+from contextlib import suppress
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
-# %% ../../nbs/lib/lab/progress.ipynb #1a82469d
+# %% ../../nbs/lib/lab/progress.ipynb #a4b007c3
 ECHO = "UWS_CROP_ECHO"  # the environment variable by which it asks
 
 
@@ -25,8 +26,9 @@ class _Everywhere:
 
     def write(self, text: str) -> None:
         for stream in self.streams:
-            stream.write(text)
-            stream.flush()
+            with suppress(OSError):  # a closed pipe or a full log is no reason to lose the job
+                stream.write(text)
+                stream.flush()
 
 
 def say(message: str) -> None:

@@ -18,7 +18,7 @@ from .config import Config, refuse_unknown
 from .errors import InputError
 from .records import Record, config_differences, read_record
 
-# %% ../../nbs/lib/lab/study.ipynb #ad39e2c5
+# %% ../../nbs/lib/lab/study.ipynb #0fcfba09
 Records = dict[str, dict[int, Record]]  # by arm, then by seed
 
 
@@ -38,12 +38,18 @@ def find_study(name: str) -> Study:
     return pkgutil.resolve_name(f"uws_crop.studies.{name.replace('-', '_')}")
 
 
+def _has_steps(study: Study) -> bool:
+    return all("steps" in type(config).model_fields for config in study.arms.values())
+
+
 def plan(
     study: Study, arms: Iterable[str] | None = None, seeds: Iterable[int] | None = None, steps: int | None = None
 ) -> dict[tuple[str, int], Config]:
     """The config of each (arm, seed), seed by seed, so that a sweep cut short still has pairs to compare."""
     arms = list(study.arms if arms is None else arms)
     refuse_unknown("arm", arms, study.arms)
+    if steps is not None and not _has_steps(study):
+        raise InputError("This study has no `steps` to shorten. For a quick trial, give fewer `seeds` or `arms`.")
     changes = {} if steps is None else {"steps": steps}
     seeds = study.seeds if seeds is None else seeds
     return {(arm, seed): study.arms[arm].but(seed=seed, **changes) for seed in seeds for arm in arms}
@@ -88,18 +94,19 @@ def survey(folder: Path, jobs: Mapping[tuple[str, int], Config]) -> Survey:
             found.problems.append(str(error))
     return found
 
-# %% ../../nbs/lib/lab/study.ipynb #724690da
+# %% ../../nbs/lib/lab/study.ipynb #b2dfd7af
 def read_study(study: Study, folder: Path | str) -> Survey:
     """Every seed of a study in `folder`: at full length or, if more records have it, at one other number of steps."""
     paths = list(Path(folder).glob("*-s*.json"))
     seeds = sorted({*study.seeds, *(int(seed[1]) for path in paths if (seed := re.search(r"-s(\d+)$", path.stem)))})
-    lengths = sorted({steps for path in paths if (steps := _steps(path))})
-    lengths = lengths if all("steps" in type(config).model_fields for config in study.arms.values()) else []
+    lengths = sorted({steps for path in paths if (steps := _steps(path))}) if _has_steps(study) else []
     surveys = (survey(Path(folder), plan(study, seeds=seeds, steps=steps)) for steps in [None, *lengths])
     found = max(surveys, key=lambda candidate: len(candidate.all()))
     if not found.records:
         raise InputError(
-            "\n".join([*found.problems, f"{folder} holds no usable record of this study. Run the study first."])
+            "\n".join(
+                [*found.problems, f"{folder} holds no usable record of this study. Check the path, or run the study."]
+            )
         )
     return found
 

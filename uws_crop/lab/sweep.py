@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Sweep', 'run_sweep', 'refuse_problems']
 
-# %% ../../nbs/lib/lab/sweep.ipynb #cc1aae0c
+# %% ../../nbs/lib/lab/sweep.ipynb #1abe35d7
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import as_completed
 from pathlib import Path
@@ -43,29 +44,36 @@ class Sweep(Config):
             return Path(self.out).expanduser()
         return load_settings().runs / Sweep(steps=self.steps).slug(self.study)
 
-# %% ../../nbs/lib/lab/sweep.ipynb #6a8b8c1c
+# %% ../../nbs/lib/lab/sweep.ipynb #120e6519
 def _on_one_thread(run: Callable[[Any], Record], config: Config) -> Record:
     torch.set_num_threads(1)
     return run(config)
 
 
-def _run_missing(study: Study, sweep: Sweep, found: Survey) -> None:
-    settings = load_settings()
+def _run_missing(study: Study, sweep: Sweep, found: Survey, folder: Path) -> None:
+    settings, failed = load_settings(), defaultdict(list)
     scheduler = sweep.scheduler or (None if sweep.workers else settings.scheduler)
+    size = max(config.bytes_needed() for config in found.missing.values())
     with (
-        executor(sweep.workers or settings.workers, scheduler, settings.device) as pool,
+        executor(sweep.workers or settings.workers, scheduler, settings.device, len(found.missing), size) as pool,
         progress(len(found.missing), "run", desc=sweep.study) as bar,
     ):
         jobs = {pool.submit(_on_one_thread, study.run, config): job for job, config in found.missing.items()}
         for future in as_completed(jobs):
             arm, seed = jobs[future]
             if error := future.exception():
-                found.problems.append(f"{arm}, seed {seed}, failed: {type(error).__name__}: {error}")
+                cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+                if cause not in failed:  # said at once, since the other runs may take hours
+                    say(f"\n{arm}, seed {seed}, failed: {cause}")
+                failed[cause].append(f"{arm}-s{seed}")
             else:
-                write_record(future.result(), record_path(sweep.folder(), arm, seed))
+                write_record(future.result(), record_path(folder, arm, seed))
                 found.add(arm, seed, future.result())
                 del found.missing[arm, seed]
             bar.update()
+    for cause, runs in failed.items():
+        more = f" and {len(runs) - 5} more" if len(runs) > 5 else ""
+        found.problems.append(f"{', '.join(sorted(runs)[:5])}{more} failed: {cause}")
 
 
 def run_sweep(study: Study, sweep: Sweep) -> Survey:
@@ -80,11 +88,11 @@ def run_sweep(study: Study, sweep: Sweep) -> Survey:
         for problem in found.problems:
             say(f"Not used: {problem}")
         if found.missing:
-            _run_missing(study, sweep, found)
+            _run_missing(study, sweep, found, folder)
     return found
 
 
 def refuse_problems(found: Survey) -> None:
     """End with an error that lists every run that failed or could not be used, if there is one."""
     if found.problems:
-        raise InputError("\n".join([f"{len(found.problems)} of the runs gave no usable record:", *found.problems]))
+        raise InputError("\n".join([f"{len(found.all())} records are usable, and these are not:", *found.problems]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LocalWorkers', 'executor']
 
-# %% ../../nbs/lib/lab/workers.ipynb #77e22541
+# %% ../../nbs/lib/lab/workers.ipynb #7b84b89a
 import multiprocessing
 import os
 import signal
@@ -20,6 +20,8 @@ import torch
 
 from .errors import InputError
 from .extras import require
+from .memory import available_bytes, require_memory
+from .progress import say
 
 # %% ../../nbs/lib/lab/workers.ipynb #6caf5013
 def _start_worker(lifeline: Any, gpu: int | None) -> None:
@@ -32,7 +34,7 @@ def _start_worker(lifeline: Any, gpu: int | None) -> None:
     if gpu is not None:
         torch.cuda.set_device(gpu)
 
-# %% ../../nbs/lib/lab/workers.ipynb #ff84c3ab
+# %% ../../nbs/lib/lab/workers.ipynb #1f42c298
 class LocalWorkers(ThreadPoolExecutor):
     """`count` long-lived processes, dealt in turn to `gpus` CUDA devices. Shutting down ends them at once."""
 
@@ -52,7 +54,7 @@ class LocalWorkers(ThreadPoolExecutor):
             return pool.submit(function, *args, **kwargs).result()
         except BrokenExecutor:
             gpu, pool = self._new_worker(gpu)
-            raise
+            raise InputError("Its process died. If memory ran out, lower `workers`.") from None
         finally:
             self._idle.put((gpu, pool))
 
@@ -66,15 +68,28 @@ class LocalWorkers(ThreadPoolExecutor):
         while not self._idle.empty():
             self._idle.get()[1].shutdown(wait)
 
-# %% ../../nbs/lib/lab/workers.ipynb #24939541
+# %% ../../nbs/lib/lab/workers.ipynb #368bcba8
+_WORKER_BYTES = 500_000_000  # Python, PyTorch and numba
+
+
+def _local_workers(wanted: int | None, device: str, jobs: int, job_bytes: int) -> LocalWorkers:
+    gpus = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    on_gpu = bool(gpus) or device.startswith("cuda")
+    each = _WORKER_BYTES + (0 if on_gpu else job_bytes)
+    fitting = max(available_bytes() // each, 1)
+    count = min(wanted or min((gpus or 1) if on_gpu else torch.get_num_threads(), fitting), jobs)
+    require_memory(each, "One run", "Make the study's arms smaller, or use a larger machine.")
+    require_memory(count * each, f"A sweep with {count} workers", f"Lower `workers` to {fitting}.")
+    return LocalWorkers(count, gpus)
+
+
 @contextmanager
-def executor(workers: int | None = None, scheduler: str | None = None, device: str = "auto") -> Iterator[Executor]:
-    """The cluster at `scheduler`, or else local `workers`: by default one for each GPU, or for each core."""
+def executor(
+    workers: int | None = None, scheduler: str | None = None, device: str = "auto", jobs: int = 1024, job_bytes: int = 0
+) -> Iterator[Executor]:
+    """The cluster at `scheduler`, or else local `workers`: by default one for each GPU or core, as memory allows."""
     if scheduler is None:
-        gpus = torch.cuda.device_count() if device in ("auto", "cuda") else 0
-        with LocalWorkers(
-            workers or gpus or (1 if device.startswith("cuda") else torch.get_num_threads()), gpus
-        ) as local:
+        with _local_workers(workers, device, jobs, job_bytes) as local:
             yield local
         return
     dask = require("distributed", "cluster")
@@ -85,4 +100,6 @@ def executor(workers: int | None = None, scheduler: str | None = None, device: s
             f"No Dask scheduler answers at {scheduler} ({error}). Start one with `dask scheduler`."
         ) from None
     with client:  # closing it cancels the jobs that have not started
+        if not client.nthreads():
+            say(f"The scheduler has no workers yet. The sweep waits for one: dask worker {scheduler}")
         yield client.get_executor(pure=False)
