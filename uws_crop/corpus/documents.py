@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Span', 'Columns', 'read_document']
 
-# %% ../../nbs/lib/corpus/documents.ipynb #15b3535b
+# %% ../../nbs/lib/corpus/documents.ipynb #250a00a5
 import ast
 import json
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from ..lab.errors import InputError
@@ -42,7 +42,7 @@ def _keys(columns: Columns, names: tuple[str, ...]) -> tuple[Any, ...]:
     except InputError as error:
         raise InputError(f"is ambiguous. {error}") from None
 
-# %% ../../nbs/lib/corpus/documents.ipynb #b355d787
+# %% ../../nbs/lib/corpus/documents.ipynb #8b590333
 def _parsed(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return None if isinstance(value, float) and value != value else value
@@ -74,9 +74,8 @@ def _range(start: Any, end: Any, low: int, high: int, what: str, within: str) ->
 
 
 def _label(value: Any, name: str) -> str:
-    if isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer():
-        value = int(float(value)) if isinstance(value, float) else str(value)
-    return as_text(value, name).strip()
+    label = as_text(str(value) if isinstance(value, Integral) else value, name).strip()
+    return label[:-2] if label.endswith(".0") and label[:-2].removeprefix("-").isdecimal() else label
 
 
 def _evidence(value: Any, low: int, high: int, columns: Columns) -> tuple[int, int]:

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Encoded', 'Tokenizer', 'Bytes', 'HuggingFace', 'find_tokenizer']
 
-# %% ../../nbs/lib/corpus/tokenizers.ipynb #d955f544
+# %% ../../nbs/lib/corpus/tokenizers.ipynb #310a0490
 import copy
+import hashlib
 from collections.abc import Sequence
 from itertools import chain
 from os import PathLike
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ..lab.errors import InputError
 from ..lab.pretrained import pretrained_tokenizer
 
-# %% ../../nbs/lib/corpus/tokenizers.ipynb #e91427c2
+# %% ../../nbs/lib/corpus/tokenizers.ipynb #2e7572df
 class Encoded(NamedTuple):
     """Texts end to end, with no special tokens."""
 
@@ -26,6 +27,7 @@ class Encoded(NamedTuple):
     ranges: np.ndarray  # [range, 2]: the first token, and the one after the last
 
 
+@runtime_checkable
 class Tokenizer(Protocol):
     """What a corpus needs of a tokenizer."""
 
@@ -38,6 +40,9 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of some tokens. Part of a character comes back as U+FFFD."""
+
+    def digest(self) -> str:
+        """Something that differs if the tokenizer does."""
 
 
 class Bytes:
@@ -57,23 +62,26 @@ class Bytes:
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return np.asarray(ids, np.uint8).tobytes().decode(errors="replace")
 
-# %% ../../nbs/lib/corpus/tokenizers.ipynb #16e926fb
+    def digest(self) -> str:
+        return "bytes"
+
+# %% ../../nbs/lib/corpus/tokenizers.ipynb #2e4f64d8
 def _token_ranges(text: str, opens: np.ndarray, closes: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """The tokens in each range of characters, given where each token opens and closes."""
     characters = np.frombuffer(text.encode("utf-32-le"), "<U1")
     ink = np.append(0, np.cumsum(~np.strings.isspace(characters)))  # how much before each position is not whitespace
-    start, end = ranges.T
+    start, end = ranges[:, 0], ranges[:, 1]
 
     def grazes(token: np.ndarray) -> np.ndarray:
         low, high = opens.take(token, mode="clip"), closes.take(token, mode="clip")
         return (ink[high] > ink[low]) & (ink[np.minimum(high, end)] <= ink[np.maximum(low, start)])
 
-    first = np.searchsorted(np.maximum.accumulate(closes), start, "right")
-    stop = np.searchsorted(np.minimum.accumulate(opens[::-1])[::-1], end)
+    first: np.ndarray = np.searchsorted(np.maximum.accumulate(closes), start, "right")
+    stop: np.ndarray = np.searchsorted(np.minimum.accumulate(opens[::-1])[::-1], end)
     first, stop = first + grazes(first), stop - grazes(stop - 1)
     return np.stack([first, np.maximum(first, stop)], 1)
 
-# %% ../../nbs/lib/corpus/tokenizers.ipynb #b534a751
+# %% ../../nbs/lib/corpus/tokenizers.ipynb #d56f4b77
 class HuggingFace:
     """A document gets the tokenizer's own special tokens, and its end-of-text token if none of those closes it."""
 
@@ -109,9 +117,14 @@ class HuggingFace:
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self._backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
 
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.closing}{self._backend.to_str()}".encode()).hexdigest()
+
 
 def find_tokenizer(tokenizer: Any) -> Tokenizer:
     """`None` or "bytes" for UTF-8 bytes; otherwise a Hugging Face tokenizer, or its name or folder."""
     if tokenizer is None or tokenizer == "bytes":
         return Bytes()
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
     return HuggingFace(pretrained_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | PathLike) else tokenizer)
