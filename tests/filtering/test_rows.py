@@ -80,6 +80,22 @@ def test_any_text_comes_back_out_unchanged(texts, suffix):
             with source.open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([("n", "text"), *(record.values() for record in records)])
         odd = list(range(len(texts)))[::2]
-        read_rows(source, ["text"]).write(odd, kept, numbered=True)
-        number = str if suffix == "csv" else int
-        assert read_rows(kept, ["text"]).records == [{"id": number(n)} | records[n] for n in odd]
+        rows = read_rows(source, ["text"])
+        quoted = rows.write(odd, kept, numbered=True)
+        assert read_rows(rows.outputs(kept)[-1], ["text"]).records == [{"id": n} | records[n] for n in odd]
+        written = zip(read_rows(kept, ["text"]).column("text", ""), texts[::2], strict=True)
+        changed = [new == f"'{old}" for new, old in written if new != old]
+        assert changed == [True] * quoted
+
+
+def test_no_cell_of_a_kept_csv_file_is_a_formula(tmp_path):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=A1", " =A1", "- a list item", "-1\n+A1"]
+    plain = ["-3.5", "+1e-4", "-", "a=b", "'tis", ""]
+    with (tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("=name", "text"), *(("x", text) for text in formulas + plain)])
+    rows = read_rows(tmp_path / "in.csv", ["text"])
+    assert rows.write(range(len(rows)), tmp_path / "kept.csv", numbered=False) == 1 + len(formulas)
+    kept = read_rows(tmp_path / "kept.csv", ["text"])
+    assert kept.names == ["'=name", "text"]
+    assert kept.column("text", "") == [f"'{text}" for text in formulas] + plain
+    assert read_rows(tmp_path / "kept.jsonl").records == rows.records

@@ -76,7 +76,7 @@ def _ids(values: list[Any]) -> list[Any]:
     whole = all(type(value) is int and abs(value) < 2**63 for value in values)
     return values if whole else [None if value is None else str(value) for value in values]
 
-# %% ../../nbs/lib/filtering/job.ipynb #e01b267d
+# %% ../../nbs/lib/filtering/job.ipynb #4dd4a6ad
 _BASIS, _STABILITY, _SCORES = "basis.safetensors", "stability.parquet", "scores.parquet"
 
 
@@ -108,7 +108,7 @@ class FilterJob:
             "the model's weights": weights_digest(self.model),
             "the data, its columns, `tokenizer`, `max_length` or the loss's code": self.task.digest,
         }
-        outputs = [self.kept_path, *(self.folder / name for name in (_BASIS, _STABILITY, _SCORES))]
+        outputs = [*self.rows.outputs(self.kept_path), *(self.folder / name for name in (_BASIS, _STABILITY, _SCORES))]
         ours, given = (self.folder / JOURNAL).exists(), [Path(p).expanduser() for p in (config.data, config.basis) if p]
         for path in filter(Path.exists, outputs):
             if not ours or any(file.exists() and path.samefile(file) for file in given):
@@ -222,8 +222,11 @@ class FilterJob:
         labels = None if groups is None else [groups[row] for row in ranked.index]
         kept = np.sort(select(ranked, config.by, config.keep, labels, highest=config.highest))
         with self._journal():
-            self.rows.write(kept.tolist(), self.kept_path, numbered=not self.id_column)
+            quoted = self.rows.write(kept.tolist(), self.kept_path, numbered=not self.id_column)
         say(f"Kept {len(kept):,} of {len(scores):,} rows, by {config.by}, in {self.kept_path}.")
+        if quoted:
+            exact = self.rows.outputs(self.kept_path)[-1]
+            say(f"{quoted:,} cells there would be formulas in a spreadsheet, so now start with '. Train on {exact}.")
         if unranked := scorable(self.task.status).sum() - len(ranked):
             say(f"{unranked:,} scored rows have no {config.by}, as their gradient is zero or NaN. They are not kept.")
         return kept

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_model', 'weights_digest', 'check_agreement_applies', 'Tokenizer', 'load_tokenizer']
 
-# %% ../../nbs/lib/filtering/models.ipynb #1fafb24a
+# %% ../../nbs/lib/filtering/models.ipynb #00f0534b
 import hashlib
 import re
 import statistics
@@ -22,12 +22,13 @@ from ..lab.config import load_function
 from ..lab.device import find_device
 from ..lab.errors import InputError
 from ..lab.extras import require
+from ..lab.pretrained import pretrained, pretrained_tokenizer
 from ..lab.settings import load_settings
 from ..subspace.basis import Basis
 from ..subspace.checkpoints import open_checkpoint
 from ..subspace.names import listed, match, named_parameters
 
-# %% ../../nbs/lib/filtering/models.ipynb #d9116dd0
+# %% ../../nbs/lib/filtering/models.ipynb #d7373739
 _HEADS = {"causal_lm": "ForCausalLM", "completion": "ForCausalLM", "classification": "ForSequenceClassification"}
 
 
@@ -35,25 +36,16 @@ def _is_function(name: str) -> bool:
     return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not Path(name).exists()
 
 
-def _pretrained(loader: Any, parameter: str, name: str, **options: Any) -> Any:
-    path = Path(name).expanduser()
-    if path.is_file():
-        raise InputError(f"{name} is a file. Give it as `weights`, and as `{parameter}` a folder or module:function.")
-    try:
-        return loader.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, safetensors and transformers each raise their own
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"Cannot load `{parameter}` from {name}: {reason} Paths start from {Path.cwd()}.") from error
-
-
 def _hugging_face(name: str, loss: str, dtype: torch.dtype, partly: bool) -> nn.Module:
+    if Path(name).expanduser().is_file():
+        raise InputError(f"{name} is a file. Give it as `weights`, and as `model` a folder or module:function.")
     transformers, head = require("transformers", "hf"), _HEADS.get(loss, "")
     if (Path(name).expanduser() / "adapter_config.json").exists():
         adapted = getattr(require("peft", "hf"), f"AutoPeftModel{head}")
-        return _pretrained(adapted, "model", name, dtype=dtype).merge_and_unload()
-    saved_as = [] if head else _pretrained(transformers.AutoConfig, "model", name).architectures
+        return pretrained(adapted, "model", name, dtype=dtype).merge_and_unload()
+    saved_as = [] if head else pretrained(transformers.AutoConfig, "model", name).architectures
     loader = getattr(transformers, saved_as[0] if saved_as else f"AutoModel{head}", transformers.AutoModel)
-    model, report = _pretrained(loader, "model", name, dtype=dtype, output_loading_info=True)
+    model, report = pretrained(loader, "model", name, dtype=dtype, output_loading_info=True)
     if report["missing_keys"] and not partly:
         raise InputError(
             f"{name} has no weights for {listed(sorted(report['missing_keys']))}, which `loss = {loss}` needs. "
@@ -121,7 +113,7 @@ def check_agreement_applies(model: nn.Module, basis: Basis) -> None:
             "checkpoint trained from it; or select `by` another score."
         )
 
-# %% ../../nbs/lib/filtering/models.ipynb #d96cfa97
+# %% ../../nbs/lib/filtering/models.ipynb #918c1f1f
 @dataclass(frozen=True)
 class Tokenizer:
     """`encode(texts, special, most)` gives each text's ids: with special tokens or not, and no more than `most`."""
@@ -145,9 +137,7 @@ def load_tokenizer(config: Filter, model: Any) -> Tokenizer:
     if _is_function(name):
         function = load_function(name)
         return Tokenizer(lambda texts, special, most: [function(text)[:most] for text in texts], pad or 0, limit)
-    own = _pretrained(require("transformers", "hf").AutoTokenizer, "tokenizer", name)
-    if len(own) <= len(own.all_special_ids):
-        raise InputError(f"{name} holds no tokenizer. Give `tokenizer`, the folder or name of the model's own.")
+    own = pretrained_tokenizer(name)
     own.truncation_side = "right"
 
     def encode(texts: list[str], special: bool, most: int) -> list[list[int]]:

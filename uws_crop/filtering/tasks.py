@@ -99,7 +99,7 @@ def _language(config: Filter, rows: Rows, model: nn.Module) -> Task:
     digest = _digest(tokens.ids, tokens.lengths, starts)
     return Task(loss_fn, digest, shown, tokens.lengths, status, tokens.widths)
 
-# %% ../../nbs/lib/filtering/tasks.ipynb #1691d9c5
+# %% ../../nbs/lib/filtering/tasks.ipynb #d21d9033
 def _classes(config: Filter, rows: Rows, model: nn.Module, logits: Tensor) -> np.ndarray:
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise InputError(
@@ -139,7 +139,7 @@ def _numbers(rows: Rows, name: str) -> np.ndarray:
     for row, value in enumerate(values):
         try:
             numbers.append(
-                np.array(json.loads(value) if str(value).startswith("[") and rows.separator else value, float)
+                np.array(json.loads(value) if str(value).startswith("[") and rows.file.separator else value, float)
             )
             usable = numbers[-1].shape == numbers[0].shape and np.isfinite(numbers[-1]).all()
         except (TypeError, ValueError):

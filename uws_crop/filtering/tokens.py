@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['texts_in', 'Tokens', 'scorable', 'tokenize']
 
-# %% ../../nbs/lib/filtering/tokens.ipynb #2316c0c1
+# %% ../../nbs/lib/filtering/tokens.ipynb #994ecfd8
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,22 +18,18 @@ from torch import Tensor
 from .models import Tokenizer
 from .rows import Rows
 from ..lab.errors import InputError
+from ..lab.rows import as_text
 
-# %% ../../nbs/lib/filtering/tokens.ipynb #6785c372
+# %% ../../nbs/lib/filtering/tokens.ipynb #7cb5b8d2
 def texts_in(rows: Rows, name: str, parameter: str) -> list[str]:
     """A column as text. A null is an empty text."""
     texts = []
     for row, value in enumerate(rows.column(name, parameter)):
-        if not isinstance(value, str | int | float | None):
-            raise InputError(
-                f"{rows.where(row)} has a {type(value).__name__} in `{name}`, not a text. "
-                "Turn it into one (a chat, with `apply_chat_template`), or give your own `loss` as module:function."
-            )
-        texts.append("" if value is None or value != value else str(value))  # pandas writes NaN for a null
         try:
-            texts[-1].encode()
-        except UnicodeError:
-            raise InputError(f"{rows.where(row)} has half of a surrogate pair in `{name}`. Remove it.") from None
+            texts.append(as_text(value, name))
+        except InputError as error:
+            chat = " For a chat, use `apply_chat_template` or your own `loss`." * isinstance(value, list | dict)
+            raise InputError(f"{rows.where(row)} {error}{chat}") from None
     return texts
 
 # %% ../../nbs/lib/filtering/tokens.ipynb #584654a1
