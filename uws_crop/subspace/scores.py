@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['offsets_from_mean', 'Scorer', 'score_batches', 'columns', 'score']
 
-# %% ../../nbs/lib/subspace/scores.ipynb #44cbba6f
+# %% ../../nbs/lib/subspace/scores.ipynb #bb816f2d
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -18,8 +18,8 @@ from ..lab.errors import InputError
 from .basis import Basis
 from .gradients.batches import check_batches
 from .gradients.borrowing import borrowed
-from .gradients.engine import Gradients, LossFn, working_dtype
-from .gradients.forms import Measurable
+from .gradients.engine import Gradients, LossFn
+from .gradients.forms import Measurable, working_dtype
 from .kinship import UNRELATED, from_another_start
 from .names import named_parameters
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Models', 'Adapters', 'open_sources']
 
-# %% ../../nbs/lib/subspace/sources.ipynb #513bcf42
+# %% ../../nbs/lib/subspace/sources.ipynb #588980ab
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from ..lab.errors import InputError
 from ..lab.memory import require_memory
 from .adapters import Adapter, open_source
 from .checkpoints import Checkpoint, Source, open_checkpoint
-from .layer import Layer, Reader, factored_layer
+from .layer import Layer, Reader, factored_layer, sides_of
 from .mean import AdaptedMean, adapted, fingerprint
 from .names import chosen, listed, match
 
@@ -116,7 +116,7 @@ def _implied_base(adapters: Sequence[Adapter]) -> Checkpoint | None:
                 raise InputError(f"{bases[0].label} and {base.label} differ in `{name}`. Adapters must share a base.")
     return bases[0] if bases else None
 
-# %% ../../nbs/lib/subspace/sources.ipynb #6e207db8
+# %% ../../nbs/lib/subspace/sources.ipynb #15ace821
 _EAGER_BYTES = 2**29  # a mean up to this size is formed at once, so that its basis no longer needs the base
 
 
@@ -147,10 +147,10 @@ class Adapters:
                 del self.shapes[name]
 
     def _factors(self, source: Adapter, name: str) -> tuple[Tensor, Tensor]:
-        shape, dtype = self.shapes[name], self.dtypes[name]
+        (rows, columns), dtype = sides_of(self.shapes[name]), self.dtypes[name]
         if name in source.targets:
             return source.factors(name, dtype)
-        return torch.zeros(shape[:1].numel(), 1, dtype=dtype), torch.zeros(1, shape[1:].numel(), dtype=dtype)
+        return torch.zeros(rows, 1, dtype=dtype), torch.zeros(1, columns, dtype=dtype)
 
     def layer(self, name: str) -> Layer:
         """One parameter's update in every adapter, in factors unless one of them replaces it whole."""

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['angles', 'coordinates', 'matched_noise', 'leave_one_out', 'summarise_stability']
 
-# %% ../../nbs/lib/subspace/stability.ipynb #5e63c696
+# %% ../../nbs/lib/subspace/stability.ipynb #090cab48
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch import Tensor
 from ..lab.memory import require_memory
 from .checkpoints import Source
 from .directions import Cut, Kind, gram_of, principal, singular
-from .fit import check_identifiable, check_request, fitted, identifiable, worth_fitting
+from .fit import fitted, prepare
 from .layer import Layer, dense_layer, factored_layer
 from .sources import open_sources
 
@@ -89,7 +88,7 @@ def matched_noise(layer: Layer, dimensions: int | None, seed: list[int]) -> Laye
         drawn *= layer.update(read).norm() / drawn.norm()
     return dense_layer(noise, centred=layer.origin is None)
 
-# %% ../../nbs/lib/subspace/stability.ipynb #b1cdb846
+# %% ../../nbs/lib/subspace/stability.ipynb #f299dafe
 _MEASURES = ["worst_angle", "mean_angle", "captured"]
 
 
@@ -114,13 +113,10 @@ def leave_one_out(
     """
     import pandas as pd
 
-    cut = check_request(rank, variance, kind)
     opened = open_sources(sources, origin, layers)
-    check_identifiable(opened, kind, cut, held_out=1)
-    if kind == "model":
-        cut = replace(cut, rank=min(cut.rank, identifiable(len(opened.labels) - 1, opened.centred)))
+    names, cut = prepare(opened, rank, variance, kind, held_out=1)
     rows = []
-    for place, (name, layer, sides) in enumerate(fitted(opened, worth_fitting(opened, kind, cut), kind, cut)):
+    for place, (name, layer, sides) in enumerate(fitted(opened, names, kind, cut)):
         ranks = [len(side.vectors) for side in sides]
         layer, dimensions = (coordinates(layer), layer.shape.numel()) if kind == "model" else (layer, None)
         real, null = (_trials(each, kind, ranks) for each in (layer, matched_noise(layer, dimensions, [seed, place])))

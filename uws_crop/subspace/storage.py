@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Entry', 'Header', 'digest', 'write', 'read']
 
-# %% ../../nbs/lib/subspace/storage.ipynb #3b58c73e
+# %% ../../nbs/lib/subspace/storage.ipynb #630e862d
 import hashlib
 import os
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ from torch import Tensor
 from ..lab.errors import InputError
 from ..lab.files import replacing
 from .directions import Kind
+from .layer import sides_of
 
 # %% ../../nbs/lib/subspace/storage.ipynb #bbdeffdb
 class Entry(BaseModel):
@@ -52,13 +53,13 @@ def digest(header: str, tensors: Mapping[str, Tensor]) -> str:
         sha.update(tensor.flatten().view(torch.uint8).numpy().data)
     return sha.hexdigest()
 
-# %% ../../nbs/lib/subspace/storage.ipynb #51e30d60
+# %% ../../nbs/lib/subspace/storage.ipynb #33f3f148
 def _misfit(kind: Kind, name: str, shape: torch.Size, tensors: Mapping[str, Tensor]) -> bool:
     def size(part: str, axis: int) -> int | None:
         tensor = tensors.get(f"{name}/{part}")
         return tensor.shape[axis] if tensor is not None and tensor.ndim == 2 and tensor.is_floating_point() else None
 
-    sides = shape[:1].numel(), shape[1:].numel()
+    sides = sides_of(shape)
     spans = size("directions", 1) == shape.numel() if kind == "model" else (size("u", 0), size("v", 0)) == sides
     if (mean := tensors.get(f"{name}/mean")) is not None:
         return not spans or mean.shape != shape

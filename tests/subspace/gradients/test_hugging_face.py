@@ -14,6 +14,8 @@ from uws_crop.subspace.gradients.graph import Graph
 from uws_crop.subspace.gradients.plans import make_plan
 from uws_crop.subspace.scores import score
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model.s hidden units")  # these bases are made up
+
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 12}
 TEXT = {"vocab_size": 13, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['Layout', 'probes', 'owners', 'Runs', 'Scattered', 'layout_of']
 
-# %% ../../../nbs/lib/subspace/gradients/ownership.ipynb #9939e883
+# %% ../../../nbs/lib/subspace/gradients/ownership.ipynb #b82e07ac
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-# %% ../../../nbs/lib/subspace/gradients/ownership.ipynb #e90edc96
+from .forms import working_dtype
+
+# %% ../../../nbs/lib/subspace/gradients/ownership.ipynb #57ca02d8
 _BASE = 64
 
 
@@ -30,7 +32,7 @@ def owners(rows: Tensor, probed: Sequence[Tensor], size: int) -> Tensor | None:
 
     `probed` holds the same rows under each of `probes(size)`.
     """
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    rows = rows.to(working_dtype(rows))
     limits = torch.finfo(rows.dtype)
     floor = limits.tiny / limits.eps  # below this, underflow has a say
     peak, column = rows.abs().max(1, keepdim=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['direction_confidence', 'confident_basis']
 
-# %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #1000ed23
+# %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #93298f07
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,7 +17,8 @@ from torch import Tensor
 from ...lab.errors import InputError
 from ..basis import Basis
 from ..checkpoints import Source
-from ..fit import check_identifiable, check_request, fitted, worth_fitting
+from ..directions import RESOLUTION
+from ..fit import fitted, prepare
 from ..layer import Layer
 from ..sources import open_sources
 from ..stability import coordinates, matched_noise
@@ -25,7 +26,7 @@ from ..stability import coordinates, matched_noise
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #213ae884
+# %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #e9ba0c4c
 def _held_out_angles(layer: Layer, rank: int) -> Tensor:
     """Degrees, `[held-out source, direction]`, for a layer in coordinates."""
     updates = torch.stack([layer.update(read).flatten() for read in layer.readers])
@@ -33,10 +34,10 @@ def _held_out_angles(layer: Layer, rank: int) -> Tensor:
     if layer.origin is None:
         others = others - others.mean(1, keepdim=True)
     everyone, refits = (torch.linalg.svd(each, full_matrices=False) for each in (updates, others))
-    real = refits.S[:, :rank, None] > 1e-6 * everyone.S[0]  # the others may span less than the rank
+    real = refits.S[:, :rank, None] > RESOLUTION * everyone.S[0]  # the others may span less than the rank
     return ((refits.Vh[:, :rank] * real) @ everyone.Vh[:rank].T).norm(dim=1).clamp(max=1).arccos().rad2deg()
 
-# %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #f12627bb
+# %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #202a0302
 _RESAMPLES, _NULLS = 1000, 99
 
 
@@ -57,12 +58,11 @@ def direction_confidence(
     """
     import pandas as pd
 
-    cut, opened = check_request(rank, None, "model"), open_sources(sources, origin, layers)
-    check_identifiable(opened, "model", cut, held_out=1)
+    opened = open_sources(sources, origin, layers)
+    names, cut = prepare(opened, rank, None, "model", held_out=1)
     count, rows = len(opened.labels), []
     resamples = np.random.default_rng(seed).multinomial(count, [1 / count] * count, _RESAMPLES) / count
-    layers_fitted = fitted(opened, worth_fitting(opened, "model", cut), "model", cut)
-    for place, (name, layer, [side]) in enumerate(layers_fitted):
+    for place, (name, layer, [side]) in enumerate(fitted(opened, names, "model", cut)):
         small = coordinates(layer)
         nulls = [matched_noise(small, layer.shape.numel(), [seed, place, draw]) for draw in range(_NULLS)]
         angles = np.stack([_held_out_angles(each, len(side.vectors)) for each in [small, *nulls]])

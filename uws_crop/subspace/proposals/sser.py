@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['spectral_penalty']
 
-# %% ../../../nbs/lib/subspace/proposals/sser.ipynb #f8b07ea8
+# %% ../../../nbs/lib/subspace/proposals/sser.ipynb #f6c1f7a9
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ...lab.errors import InputError
-from ..gradients.engine import working_dtype
+from ..gradients.forms import working_dtype
 from ..spectrum import entropy
 
 # %% ../../../nbs/lib/subspace/proposals/sser.ipynb #d913c965
