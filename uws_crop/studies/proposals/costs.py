@@ -28,16 +28,16 @@ from ...zoo.digits import Images, split_digits
 from ...zoo.mlp import losses
 from ...zoo.patches import PATCHES, PatchTransformer
 
-# %% ../../../nbs/lib/studies/proposals/costs.ipynb #5eff1643
+# %% ../../../nbs/lib/studies/proposals/costs.ipynb #8da63570
 class Costs(Config):
-    """One seed of the measurement. Each piece of work is timed twice, on `steps` batches."""
+    """One seed of the measurement. Each piece of work is timed twice, on so many `batches`."""
 
     seed: NonNegativeInt = 0
     width: PositiveInt = Field(144, multiple_of=2)
     proxy_width: PositiveInt = Field(48, multiple_of=2)
     depth: PositiveInt = 24
     batch: PositiveInt = 30
-    steps: int = Field(4, ge=1, le=20)
+    batches: PositiveInt = 4
     rank: PositiveInt = 8
 
 
@@ -72,11 +72,11 @@ def _works(config: Costs, model: nn.Module, basis: Basis) -> dict[str, Callable[
         **{name: each(partial(activations, model, at, loss_fn=losses)) for name, at in places(config.depth).items()},
     }
 
-# %% ../../../nbs/lib/studies/proposals/costs.ipynb #57842490
+# %% ../../../nbs/lib/studies/proposals/costs.ipynb #06552595
 def measure_costs(config: Costs) -> dict[str, Any]:
     """The FLOPs and processor seconds of each piece of work, for one example."""
     model, basis = _with_basis(config, config.width)
-    works, pool, examples = _works(config, model, basis), split_digits(config.seed)[1], config.steps * config.batch
+    works, pool, examples = _works(config, model, basis), split_digits(config.seed)[1], config.batches * config.batch
     batches = [pool.take(rows) for rows in (torch.arange(examples) % len(pool.labels)).split(config.batch)]
     for work in works.values():
         work(batches[:1])
