@@ -127,3 +127,10 @@ def test_the_anchor_on_spans_of_any_length_and_in_micro_batches(spans, window, p
     assert anchor_loss(cosines, make_pools(visits, policy)).item() == pytest.approx(expected)
     halves = (make_pools(visits[chosen], policy, len(visits)) for chosen in (visits.row < 2, visits.row >= 2))
     assert sum(anchor_loss(cosines, pools).item() for pools in halves) == pytest.approx(expected)
+
+
+def test_a_long_window_costs_no_more_than_its_patterns():
+    assert pull_kept("whole", 2**20, 2**18, padded_share=0) == pytest.approx((3 * 2**18 + 1) / (5 * 2**18 - 1))
+    assert len(visit_patterns(2**15, 2**17)[1]) == 2**16 - 1
+    with pytest.raises(InputError, match="GB of memory"):
+        visit_patterns(10**8, 10**6)

@@ -6,7 +6,7 @@
 __all__ = ['PADDED_SHARE', 'Packing', 'View', 'Visits', 'Batch', 'cut', 'padding_chances', 'sample', 'draw_labelled',
            'visit_patterns']
 
-# %% ../nbs/lib/sampler.ipynb #5459f788
+# %% ../nbs/lib/sampler.ipynb #f1186210
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, Self, get_args
@@ -15,6 +15,7 @@ import numpy as np
 
 from .lab.config import refuse_unknown
 from .lab.errors import InputError
+from .lab.memory import require_memory
 from .packing import pack_whole
 from .tape import Tape
 
@@ -117,20 +118,23 @@ def draw_labelled(visits: Visits, label: int | str, rate: float, rng: np.random.
     """The visits of spans with that label, each kept with probability `rate`."""
     return visits[(rng.random(len(visits)) < rate) & (visits.label == label)]
 
-# %% ../nbs/lib/sampler.ipynb #8ec973c9
+# %% ../nbs/lib/sampler.ipynb #bf7bc215
 def visit_patterns(
     length: int, window: int, evidence: tuple[int, int] | None = None, padded_share: float = PADDED_SHARE
 ) -> tuple[View, np.ndarray]:
     """Every way that a random window shows a span clear of the tape's ends, and each one's share of its visits."""
-    codes, weights = [], []
-    for padding, chance in enumerate(padding_chances(window, padded_share)):
-        begin = np.arange(1 - (window - padding), length)
-        first, last = np.maximum(begin, 0), np.minimum(begin + window - padding, length) - 1
-        code, count = np.unique(first * length + last, return_counts=True)
-        codes.append(code)
-        weights.append(count * chance)
-    code, pattern = np.unique(np.concatenate(codes), return_inverse=True)
-    share = np.bincount(pattern, np.concatenate(weights))
-    where = None if evidence is None else np.tile(evidence, (len(code), 1))
-    view = View(code // length, code % length, np.full(len(code), length), window, where)
-    return view[share > 0], share[share > 0] / share.sum()
+    chances, chance = padding_chances(window, padded_share), np.zeros(window + 1)  # by the number of real tokens
+    chance[window - np.arange(len(chances))] = chances
+    ends, sizes = np.arange(1, min(window + 1, length)), np.flatnonzero(chance[: length - 1])
+    what = f"Listing the views of a span of {length:,} tokens"
+    require_memory(100 * (length - 1 - sizes).sum(), what, "Use a shorter span, or `padded_share = 0`.")
+    middles, one_end = sizes.repeat(length - 1 - sizes), chance[::-1].cumsum()[::-1][ends]
+    # The whole span, its beginnings, its endings, and its middles.
+    first = np.concatenate([[0], 0 * ends, length - ends, *(np.arange(1, length - size) for size in sizes)])
+    last = first + np.concatenate([[length], ends, ends, middles]) - 1
+    whole = chance[length:] @ np.arange(1, window - length + 2)
+    share = np.concatenate([[whole], one_end, one_end, chance[middles]])
+    order = np.lexsort((last, first))
+    kept = order[share[order] > 0]
+    where = None if evidence is None else np.tile(evidence, (len(kept), 1))
+    return View(first[kept], last[kept], np.full(len(kept), length), window, where), share[kept] / share.sum()
