@@ -112,6 +112,13 @@ def test_selecting_again_never_rescores(bundled, tmp_path, monkeypatch):
     assert list(job.select(scores)) == sorted(np.concatenate(expected))
 
 
+def test_a_truncated_stability_file_is_named(bundled, tmp_path):
+    shutil.copytree(bundled, tmp_path / "moved")
+    (tmp_path / "moved/stability.parquet").write_bytes(b"PAR1")
+    with pytest.raises(InputError, match=r"stability\.parquet is damaged"):
+        FilterJob(Filter(out=tmp_path / "moved")).stability()
+
+
 def test_rows_with_nothing_to_score_are_counted_and_never_kept(config, tmp_path):
     pairs = [("the owl", "eats mice"), ("the owl eats mice", "."), ("the", ""), ("the bee", "lives in the hive")]
     rows = [{"id": id, "prompt": a, "completion": b} for id, (a, b) in zip([1, "b", None, 2**70], pairs, strict=True)]

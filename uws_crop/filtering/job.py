@@ -76,7 +76,7 @@ def _ids(values: list[Any]) -> list[Any]:
     whole = all(type(value) is int and abs(value) < 2**63 for value in values)
     return values if whole else [None if value is None else str(value) for value in values]
 
-# %% ../../nbs/lib/filtering/job.ipynb #4dd4a6ad
+# %% ../../nbs/lib/filtering/job.ipynb #8e969d0c
 _BASIS, _STABILITY, _SCORES = "basis.safetensors", "stability.parquet", "scores.parquet"
 
 
@@ -163,7 +163,10 @@ class FilterJob:
                     say(f"Stability is not measured. {error}")
                     return None
                 _save(trials, path)
-            return pd.read_parquet(path)
+            try:
+                return pd.read_parquet(path)
+            except (OSError, ValueError) as error:
+                raise InputError(f"{path} is damaged ({error}). Delete it, and it is measured again.") from None
 
     @cached_property
     def _control(self) -> dict[str, Basis]:
