@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_model', 'run_in_folder']
 
-# %% ../nbs/lib/run_folder.ipynb #f5141afd
+# %% ../nbs/lib/run_folder.ipynb #3fa6d0d0
 import hashlib
 import json
 from dataclasses import asdict
@@ -23,7 +23,7 @@ from .lab.fingerprint import fingerprint
 from .lab.memory import require_memory
 from .lab.progress import progress, say
 from .lab.records import Record, config_differences, digest, read_record, write_record
-from .lab.settings import load_settings
+from .lab.settings import load_settings, output_folder
 from .model.engine import Engine, choose_engine
 from .model.ngpt import NGPT
 from .policies import weigh
@@ -64,7 +64,7 @@ def _enter(folder: Path, recipe: Recipe, identity: dict[str, str]) -> None:
     if differences := differences or [f"its {name} differs" for name in identity if theirs.get(name) != identity[name]]:
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}. {remedy}")
 
-# %% ../nbs/lib/run_folder.ipynb #23c06fb2
+# %% ../nbs/lib/run_folder.ipynb #e9b854fc
 def _digest(tensors: dict[str, Tensor], about: dict[str, Any]) -> str:
     sha = hashlib.sha256(json.dumps(about).encode())
     for name in sorted(tensors):
@@ -133,16 +133,15 @@ def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
     _write(folder / _WEIGHTS, trainer.model.state_dict(), {"config": recipe.model_dump()})
     write_record(record, folder / _RECORD)
 
-# %% ../nbs/lib/run_folder.ipynb #286e1130
+# %% ../nbs/lib/run_folder.ipynb #9818f7e1
 def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, Record]:
     """Bring the run in `out` to its end, from wherever it stands. Returns the folder and the record."""
-    settings = load_settings()
-    engine = choose_engine(settings, recipe.steps)
+    engine = choose_engine(load_settings(), recipe.steps)
     identity = _identity(recipe, engine)
     if engine.device.type == "cpu":
         require_memory(recipe.bytes_needed(), "This run", "Lower `batch`, `window`, `width` or `depth`.")
     name = f"{recipe.slug('run')}_{digest([recipe.model_dump(exclude_defaults=True), identity])[:8]}"
-    folder = settings.runs / name if out in (None, "") else Path(str(out)).expanduser()
+    folder = output_folder(out, name)
     with claim(folder):
         _enter(folder, recipe, identity)
         if (folder / _RECORD).exists():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Audit', 'audit_in_folder']
 
-# %% ../../nbs/lib/audit/job.ipynb #bad16f2e
+# %% ../../nbs/lib/audit/job.ipynb #58a151ff
 import hashlib
 import time
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..lab.fingerprint import fingerprint
 from ..lab.progress import say
 from ..lab.records import Record, config_differences, digest, environment, make_record, read_record, write_record
 from ..lab.rows import RowFile
-from ..lab.settings import load_settings
+from ..lab.settings import output_folder
 
 # %% ../../nbs/lib/audit/job.ipynb #22f8ff4a
 _Name = Annotated[str, Field(min_length=1)]
@@ -43,7 +43,7 @@ class Audit(Windowing):
     end_column: _Name = "end"
     evidence_column: _Name = "evidence"
 
-# %% ../../nbs/lib/audit/job.ipynb #2dab20e7
+# %% ../../nbs/lib/audit/job.ipynb #8f4984f2
 def _contents(path: str | Path) -> str:
     with RowFile(Path(path).expanduser(), "corpus").path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -68,7 +68,7 @@ def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path,
     inputs = {"corpus": contents, "tokenizer": tokenizer.digest(), "code": code}
     named = config.but(**{name: Path(path).name or None for name in inputs if (path := getattr(config, name, None))})
     name = f"{named.slug('audit')}_{digest([named.model_dump(mode='json'), inputs])[:8]}"
-    folder = load_settings().runs / name if out in (None, "") else Path(str(out)).expanduser()
+    folder = output_folder(out, name)
     with claim(folder):
         if (path := folder / "audit.json").exists():
             return folder, _stored(path, config, inputs)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep', 'run_sweep', 'refuse_problems']
 
-# %% ../../nbs/lib/lab/sweep.ipynb #1abe35d7
+# %% ../../nbs/lib/lab/sweep.ipynb #c94dc4d5
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import as_completed
@@ -22,11 +22,11 @@ from .fingerprint import fingerprint
 from .parameters import Names, Numbers
 from .progress import progress, say
 from .records import Record, write_record
-from .settings import load_settings
+from .settings import load_settings, output_folder
 from .study import Study, Survey, plan, record_path, survey
 from .workers import executor
 
-# %% ../../nbs/lib/lab/sweep.ipynb #4b66df76
+# %% ../../nbs/lib/lab/sweep.ipynb #c4d7b751
 class Sweep(Config):
     """The parameters of `study.ipynb`. `None` means the study's own value, or the one in `settings.ini`."""
 
@@ -40,9 +40,7 @@ class Sweep(Config):
 
     def folder(self) -> Path:
         """Where the records go."""
-        if self.out:
-            return Path(self.out).expanduser()
-        return load_settings().runs / Sweep(steps=self.steps).slug(self.study)
+        return output_folder(self.out, Sweep(steps=self.steps).slug(self.study))
 
 # %% ../../nbs/lib/lab/sweep.ipynb #120e6519
 def _on_one_thread(run: Callable[[Any], Record], config: Config) -> Record:
