@@ -57,7 +57,7 @@ def complete(arguments: list[str]) -> list[str]:
         arguments.insert(places[0] + 1, os.devnull)  # at the end, it could be taken for a forgotten value
     return ["--engine", "uws-crop", "--no-progress-bar", "--log-level", "ERROR", *arguments]
 
-# %% ../../nbs/lib/lab/hook.ipynb #1bdd7437
+# %% ../../nbs/lib/lab/hook.ipynb #ed102037
 _CARRIES_ON = "The same command carries on from what was saved."
 
 
@@ -84,6 +84,8 @@ class Engine:
         from uws_crop.lab.progress import ECHO
 
         os.environ |= {ECHO: "1", "JUPYTER_PREFER_ENV_PATH": "1"}  # this environment's kernel, not the user's default
+        # After a kill, Python's note that it has tidied up would come below our message.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
         signal.signal(signal.SIGINT, _stop)
         warnings.filterwarnings("ignore", module="papermill.iorw")  # that the null device is not an .ipynb
         declared = [
