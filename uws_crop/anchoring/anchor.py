@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['random_directions', 'Anchor']
 
-# %% ../../nbs/lib/anchoring/anchor.ipynb #deeafc40
+# %% ../../nbs/lib/anchoring/anchor.ipynb #6ef2d5db
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from ..anchor import anchor_loss, anti_subspace_loss, make_pools
+from ..anchor import anchor_loss, anti_subspace_loss
 from .pull import Ledger, refuse_unpulled
-from .spans import Label
+from .spans import Label, gather_pools
 from .states import States, find_layers, only_state, watch
 from ..lab.errors import InputError
 from ..policies import Policy, find_policy
@@ -47,7 +47,7 @@ def _cosines(state: Tensor, directions: Tensor) -> Tensor:
     with torch.autocast(state.device.type, enabled=False):  # in bfloat16, a cosine near 1 is good to only 0.004
         return ((state @ directions.to(state).T) / state.norm(dim=-1, keepdim=True).clamp(min=1e-6)).permute(2, 0, 1)
 
-# %% ../../nbs/lib/anchoring/anchor.ipynb #fdc75e78
+# %% ../../nbs/lib/anchoring/anchor.ipynb #5b83d992
 class Anchor:
     """A loss that pulls each label's spans towards its direction, in the outputs of some `layers` of a model.
 
@@ -122,8 +122,10 @@ class Anchor:
         cosines = self.cosines(states)
         if cosines.shape[2:] != mask.shape:
             raise InputError(
-                f"The states are {list(cosines.shape[2:])} and `mask` is {list(mask.shape)}. Both must be [batch, time]."
+                f"States are {list(cosines.shape[2:])} and `mask` is {list(mask.shape)}. Both must be [batch, time]."
             )
+        if ((visits.row >= len(mask)) | (visits.origin + visits.last >= mask.shape[1])).any():
+            raise InputError(f"Some `visits` lie outside this batch of {list(mask.shape)}. Give the batch's own.")
         own = self.count(visits, mask)
         if totals is not None and (totals.shape != own.shape or (totals.cpu() < own).any()):
             raise InputError(f"`totals` is {totals.tolist()}, but this batch has {own.tolist()}. Sum the `count`s.")
@@ -135,8 +137,8 @@ class Anchor:
             return loss
         with torch.autocast(cosines.device.type, enabled=False):
             for label, count, aligned in zip(self.labels, counts, cosines, strict=True):
-                pools = make_pools(visits[visits.label == label], self.policy, count)
-                pull = anchor_loss(aligned, pools._replace(mask=pools.mask[:, : mask.shape[1]]), self.tau)
+                where, pools = gather_pools(visits[visits.label == label], self.policy, count, mask.shape[1])
+                pull = anchor_loss(aligned.flatten(1)[:, where], pools, self.tau)
                 anti = anti_subspace_loss(aligned, real) * (int(own[-1]) / tokens)
                 loss = loss + self.weight * pull + self.anti_weight * anti
         return loss
@@ -146,7 +148,7 @@ class Anchor:
         return self._ledger.pull_kept()
 
     def cosines_of(self, label: Label) -> Callable[[Tensor], Tensor]:
-        """For the fragment probes: a function from token ids to cosines [layer, batch, time], in evaluation mode."""
+        """For the probes: a function from token ids to cosines [layer, batch, time], in evaluation mode."""
         if label not in self.labels:
             raise InputError(f"The label {label!r} is not anchored. Choose from {self.labels}.")
 

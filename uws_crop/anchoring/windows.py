@@ -19,7 +19,7 @@ from ..lab.errors import InputError
 from ..sampler import Batch, Packing, sample
 from ..tape import Tape
 
-# %% ../../nbs/lib/anchoring/windows.ipynb #3b75a788
+# %% ../../nbs/lib/anchoring/windows.ipynb #d32540ca
 def collate(items: Sequence[Batch]) -> dict[str, Any]:
     """Join windows into `input_ids`, `attention_mask` and unshifted `labels`, each [batch, time], and `visits`."""
     ids = torch.from_numpy(np.concatenate([item.inputs for item in items]))
@@ -28,9 +28,11 @@ def collate(items: Sequence[Batch]) -> dict[str, Any]:
     names = [name for name, value in parts[0].items() if isinstance(value, np.ndarray)]
     joined: dict[str, Any] = {name: np.concatenate([part[name] for part in parts]) for name in names}
     visits = replace(items[0].visits, **joined)
-    return {"input_ids": ids, "attention_mask": real.long(), "labels": ids.where(real, -100), "visits": visits}
+    labels = ids.where(real, -100)
+    labels[:, 0] = -100
+    return {"input_ids": ids, "attention_mask": real.long(), "labels": labels, "visits": visits}
 
-# %% ../../nbs/lib/anchoring/windows.ipynb #e8268316
+# %% ../../nbs/lib/anchoring/windows.ipynb #8e0710a1
 class Windows(Dataset[Batch]):
     """`size` windows of a tape an epoch, by default the tape's length in all. Each reading of an index is a new draw.
 
@@ -76,7 +78,7 @@ class Windows(Dataset[Batch]):
         return self._draw(self._own_rank(), index, int(reads[index]))
 
     def set_epoch(self, epoch: int) -> None:
-        """Skip the draws of earlier epochs. Only a resumed run needs this, and the Hugging Face `Trainer` calls it."""
+        """Skip the draws of earlier epochs. Only a resumed run needs this, at the start of each epoch."""
         self._reads.clamp_(min=epoch)
 
     def _draw(self, *key: int) -> Batch:
