@@ -63,7 +63,7 @@ arms = {
 }
 seeds = range(3)
 
-# %% ../../../nbs/lib/studies/text/experiment.ipynb #c97928be
+# %% ../../../nbs/lib/studies/text/experiment.ipynb #9988637a
 def tapes(config: Text, tokenizer: Any) -> tuple[Tape, Tape]:
     """Shuffled texts to train on, and a held-out fifth. Each is a span, and an end-of-text token lies between them."""
     fortunes, topics = read_fortunes(config.folder), [config.topic, *config.others]
@@ -94,11 +94,11 @@ class Model(nn.Module):
     def __init__(self, gpt2: Any, vocabulary: Tensor, trained: int) -> None:
         super().__init__()
         self.prefix, self.tail = Prefix(gpt2, vocabulary, trained), Tail(gpt2, vocabulary, trained)
-        self.bfloat16 = has_bfloat16(torch.device("cpu"))
+        self.autocast = has_bfloat16(torch.device("cpu"))
 
     def forward(self, ids: Tensor) -> Tensor:
         """The mean cross-entropy of the next token."""
-        with torch.autocast("cpu", torch.bfloat16, self.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, self.autocast):
             logits = self.tail(self.prefix.hidden(ids))[:, :-1]
         return cross_entropy(logits.flatten(0, 1).float(), self.prefix.rows[ids[:, 1:]].flatten(), ignore_index=IGNORED)
 
@@ -122,7 +122,7 @@ def measure(model: Model, anchor: Anchor, tape: Tape, config: Text) -> dict[str,
         "val_loss": loss.item(),
     }
 
-# %% ../../../nbs/lib/studies/text/experiment.ipynb #65e26457
+# %% ../../../nbs/lib/studies/text/experiment.ipynb #214d21e1
 def train(model: Model, anchor: Anchor, tape: Tape, config: Text) -> list[dict[str, float]]:
     """Adam, with a rate that rises for a tenth of the steps and then falls linearly. Returns each step's losses."""
     windows = Windows(tape, config.window, config.steps * config.rows, seed=config.seed)
@@ -156,5 +156,5 @@ def run(config: Text) -> Record:
     }
     texts = {"texts": len(tape.label), "anchored": int((tape.label == config.topic).sum()), "tokens": len(tape.tokens)}
     timing = {"wall_s": time.perf_counter() - start, "cpu_s": time.process_time() - cpu}
-    used = environment(code, precision="bfloat16" if model.bfloat16 else "float32")
+    used = environment(code, precision="bfloat16" if model.autocast else "float32")
     return make_record("text", config, used, {"final": final, "corpus": texts, "trajectory": trajectory}, timing)
