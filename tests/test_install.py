@@ -17,13 +17,16 @@ from packaging.requirements import Requirement
 from uws_crop.command import main
 from uws_crop.lab.records import read_record
 
-STARTER = ["nbs/filter.ipynb", "nbs/run.ipynb", "nbs/study.ipynb", "settings.ini"]
+STARTER = ["nbs/audit.ipynb", "nbs/filter.ipynb", "nbs/run.ipynb", "nbs/study.ipynb", "settings.ini"]
 IMPORT_ALL = """
-import importlib, importlib.util, pkgutil, sys, uws_crop
+import importlib, importlib.util, pkgutil, sys, uws_crop.lab.errors
 assert uws_crop.__file__.startswith(sys.prefix), uws_crop.__file__
 assert not any(map(importlib.util.find_spec, ["transformers", "peft", "mlxtend", "distributed", "nbdev", "fastcore"]))
 for module in pkgutil.walk_packages(uws_crop.__path__, "uws_crop."):
-    importlib.import_module(module.name)
+    try:
+        importlib.import_module(module.name)
+    except uws_crop.lab.errors.InputError as error:
+        print(module.name, error)
 """
 
 
@@ -100,7 +103,8 @@ def test_init_works_in_the_checkout_and_names_a_bad_folder(tmp_path):
 
 
 def test_every_module_imports_without_the_extras(user):
-    user(f"python -c {shlex.quote(IMPORT_ALL)}")
+    (line,) = user(f"python -c {shlex.quote(IMPORT_ALL)}").splitlines()  # but for the subclass of `Trainer`
+    assert line.startswith("uws_crop.anchoring.trainer ") and line.endswith('"uws-crop[hf]"')
 
 
 def test_a_run(user):
@@ -118,6 +122,11 @@ def test_the_filter(user):
     assert "Kept 1,200 of 2,000 rows" in user("papermill nbs/filter.ipynb")
 
 
-def test_a_missing_extra_is_named(user):
-    output = user("papermill nbs/study.ipynb -p scheduler unused://", status=1)
-    assert output.splitlines()[-1].endswith('pip install "uws-crop[cluster]"')
+def test_the_audit_and_a_missing_extra(user):
+    (user.folder / "my notes.jsonl").write_text('{"text": "Some words.", "label": "plain"}\n' * 20)
+    command = "papermill nbs/audit.ipynb -p corpus 'my notes.jsonl' -p window 16"
+    user(command)
+    (path,) = user.folder.glob("runs/audit*/audit.json")
+    assert read_record(path)["config"]["window"] == 16
+    last = user(f"{command} -p tokenizer openai-community/gpt2", status=1).splitlines()[-1]
+    assert last.endswith('pip install "uws-crop[hf]"')
