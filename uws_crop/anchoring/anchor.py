@@ -47,7 +47,7 @@ def _cosines(state: Tensor, directions: Tensor) -> Tensor:
     with torch.autocast(state.device.type, enabled=False):  # in bfloat16, a cosine near 1 is good to only 0.004
         return ((state @ directions.to(state).T) / state.norm(dim=-1, keepdim=True).clamp(min=1e-6)).permute(2, 0, 1)
 
-# %% ../../nbs/lib/anchoring/anchor.ipynb #5b83d992
+# %% ../../nbs/lib/anchoring/anchor.ipynb #48cc1340
 class Anchor:
     """A loss that pulls each label's spans towards its direction, in the outputs of some `layers` of a model.
 

@@ -18,7 +18,7 @@ from ..policies import Policy, weigh
 from ..sampler import Visits, visit_patterns
 from ..tape import Tape
 
-# %% ../../nbs/lib/anchoring/pull.ipynb #b1d6a6ea
+# %% ../../nbs/lib/anchoring/pull.ipynb #b89e4cd0
 _REMEDY = "Use a longer window or, for spans longer than the window, the policy `enough` or `opening`."
 
 
@@ -42,7 +42,7 @@ def refuse_unpulled(tape: Tape, label: Label, policy: str | Policy, window: int)
         f"{tape.length[own].min()} to {tape.length[own].max()} tokens. {_REMEDY}"
     )
 
-# %% ../../nbs/lib/anchoring/pull.ipynb #382ddc69
+# %% ../../nbs/lib/anchoring/pull.ipynb #713996c6
 PATIENCE = 500  # visits
 
 

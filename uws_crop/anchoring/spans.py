@@ -19,7 +19,7 @@ from ..lab.errors import InputError
 from ..policies import Policy, weigh
 from ..sampler import Visits
 
-# %% ../../nbs/lib/anchoring/spans.ipynb #3418433f
+# %% ../../nbs/lib/anchoring/spans.ipynb #550634cb
 Label = int | str
 
 
@@ -51,7 +51,7 @@ def _read_span(entry: Any, row: int) -> Span:
         raise InputError(f"Row {row} has the span {entry!r}, whose evidence is not inside it. Give both in columns.")
     return Span(start, end, label, None if evidence is None else (opens, closes))
 
-# %% ../../nbs/lib/anchoring/spans.ipynb #647622ee
+# %% ../../nbs/lib/anchoring/spans.ipynb #838bf138
 def _real_columns(mask: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The start and end of each row's real tokens."""
     if mask.ndim != 2 or not mask.shape[1] or not ((mask == 0) | (mask == 1)).all():

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..lab.config import refuse_unknown
 from ..lab.errors import InputError
 
-# %% ../../nbs/lib/anchoring/states.ipynb #914bf041
+# %% ../../nbs/lib/anchoring/states.ipynb #e2efe5d4
 def find_layers(model: nn.Module, layers: str | nn.Module | Iterable[str | nn.Module]) -> dict[str, nn.Module]:
     """The chosen modules of `model`, by name. A `ModuleList` stands for its members."""
     modules = dict(model.named_modules(remove_duplicate=False))

@@ -32,7 +32,7 @@ def collate(items: Sequence[Batch]) -> dict[str, Any]:
     labels[:, 0] = -100
     return {"input_ids": ids, "attention_mask": real.long(), "labels": labels, "visits": visits}
 
-# %% ../../nbs/lib/anchoring/windows.ipynb #8e0710a1
+# %% ../../nbs/lib/anchoring/windows.ipynb #f34df113
 class Windows(Dataset[Batch]):
     """`size` windows of a tape an epoch, by default the tape's length in all. Each reading of an index is a new draw.
 

@@ -122,7 +122,7 @@ def measure(model: Model, anchor: Anchor, tape: Tape, config: Text) -> dict[str,
         "val_loss": loss.item(),
     }
 
-# %% ../../../nbs/lib/studies/text/experiment.ipynb #214d21e1
+# %% ../../../nbs/lib/studies/text/experiment.ipynb #57858935
 def train(model: Model, anchor: Anchor, tape: Tape, config: Text) -> list[dict[str, float]]:
     """Adam, with a rate that rises for a tenth of the steps and then falls linearly. Returns each step's losses."""
     windows = Windows(tape, config.window, config.steps * config.rows, seed=config.seed)

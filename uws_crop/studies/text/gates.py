@@ -41,7 +41,7 @@ GATES = {
     "T7": Gate("The pull costs under 0.05 nats a token", "val_loss", "whole", "control", -math.inf, LOSS_GAP),
 }
 
-# %% ../../../nbs/lib/studies/text/gates.ipynb #0ed33dc3
+# %% ../../../nbs/lib/studies/text/gates.ipynb #042d9b83
 def measures(records: Records) -> pd.DataFrame:
     """The final measures, by arm and seed. `cut_gap` is the fragment lean less the lean of whole texts."""
     finals = {(arm, seed): each["result"]["final"] for arm in records for seed, each in records[arm].items()}
