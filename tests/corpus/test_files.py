@@ -41,6 +41,13 @@ def test_the_same_tape(tmp_path, name):
     assert (tape.start.tolist(), tape.length.tolist(), tape.evidence.tolist()) == ([7, 13], [5, 2], [[2, 4], [0, 1]])
 
 
+def test_rows_that_are_spans_of_one_text_are_one_document():
+    rows = [("tea", 0, 1, "a"), ("tea", 1, 3, "b"), ("pot", 0, 2, "a"), ("pot", None, None, "b")]
+    corpus = make_corpus(pd.DataFrame(rows, columns=["text", "start", "end", "label"]).to_dict("records"))
+    assert corpus.tape.tokens.tobytes() == b"tea\npot\npot\n"
+    assert (corpus.tape.start.tolist(), corpus.lines.tolist()) == ([0, 1, 4, 8], [0, 2, 3])
+
+
 def test_column_names_are_parameters():
     rows = [{"body": "tea", "ents": [{"from": 1, "to": 3, "type": "x", "cue": [2, 3]}]}]
     names = {"text": "body", "spans": "ents", "start": "from", "end": "to", "label": "type", "evidence": "cue"}

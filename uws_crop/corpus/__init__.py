@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['Corpus', 'make_corpus', 'read_corpus']
 
-# %% ../../nbs/lib/corpus/index.ipynb #d1587a06
+# %% ../../nbs/lib/corpus/index.ipynb #ad5c8280
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .documents import Columns, Span, read_document
 from .tokenizers import Tokenizer, find_tokenizer
@@ -43,7 +46,7 @@ class Corpus:
         sizes = len(self.lines), len(self.tape.tokens), len(self.tape.start), len(self.labels)
         return "Corpus({:,} documents, {:,} tokens, {:,} spans, {:,} labels)".format(*sizes)
 
-# %% ../../nbs/lib/corpus/index.ipynb #b01913b4
+# %% ../../nbs/lib/corpus/index.ipynb #ae2a0a67
 _BATCH = 2**20  # characters
 _Document = tuple[int, str, list[Span]]
 
@@ -55,74 +58,87 @@ def _batches(
     size = 0
     for line, row in rows:
         try:
-            text, spans = read_document(row, columns)
+            text, spans, is_span = read_document(row, columns)
         except InputError as error:
             raise InputError(f"{where(line)} {error}") from None
+        if is_span and batch and batch[-1][1] == text:  # a table with one span a row repeats the text
+            batch[-1][2].extend(spans)
+            continue
+        if size > _BATCH:
+            yield batch
+            batch, size = [], 0
         if len(text) > _BATCH:
             needed = tokenizer.bytes_per_character * len(text)
             require_memory(needed, f"Tokenizing {where(line)}", "Split it into shorter documents.")
         batch.append((line, text, spans))
-        if (size := size + len(text) + 64) > _BATCH:
-            yield batch
-            batch, size = [], 0
+        size += len(text) + 64  # a short row still has its overhead
     if batch:
         yield batch
 
-# %% ../../nbs/lib/corpus/index.ipynb #39ac7052
-def _encode(batch: list[_Document], tokenizer: Tokenizer, separate: bool, codes: dict[str, int]) -> tuple[Any, ...]:
-    """Tokens; each document's line and size; each span's line, label, start, end, and evidence's start and end."""
+# %% ../../nbs/lib/corpus/index.ipynb #e48ab95f
+class _Part(NamedTuple):
+    """Some documents. Positions count from the first one's start."""
+
+    tokens: np.ndarray
+    lines: np.ndarray
+    sizes: np.ndarray
+    names: np.ndarray  # for each span, its label
+    has_evidence: np.ndarray
+    ranges: np.ndarray  # [span, itself or its evidence, start or end]
+    tokenless: np.ndarray
+
+
+def _encode(batch: list[_Document], tokenizer: Tokenizer, separate: bool) -> _Part:
     lines, texts, spans = (list(column) for column in zip(*batch, strict=True))
-    owner = np.repeat(np.arange(len(batch)), [len(own) for own in spans])
-    labels = np.array([codes.setdefault(span[0], len(codes)) for own in spans for span in own], int)
-    ranges = np.array([span[1:] for own in spans for span in own], int).reshape(
-        -1, 2, 2
-    )  # [span, itself or evidence, 2]
+    owner, fields = (
+        np.repeat(range(len(batch)), list(map(len, spans))),
+        np.array([*chain(*spans)], object).reshape(-1, 5),
+    )
+    ranges = fields[:, 1:].astype(int).reshape(-1, 2, 2)
     given = ranges[..., 1] > 0
     ranges += np.cumsum([0, *map(len, texts)])[owner, None, None]
     ids, counts, ranges[given] = tokenizer.encode(texts, ranges[given])
-    edges = np.append(0, counts.cumsum())
-    ranges[~given[:, 0], 0] = np.stack([edges[:-1], edges[1:]], 1)[owner[~given[:, 0]]]
+    edges = np.stack([counts.cumsum() - counts, counts.cumsum()], 1)
+    ranges[~given[:, 0], 0] = edges[owner[~given[:, 0]]]
 
     opening, closing = (tokenizer.opening, tokenizer.closing) if separate else ([], [])
-    places = np.repeat(np.stack([edges[:-1], edges[1:]], 1), [len(opening), len(closing)], 1)
-    tokens = np.insert(ids, places.ravel(), np.tile(np.array(opening + closing, ids.dtype), len(batch)))
-    ranges += (owner * places.shape[1] + len(opening))[:, None, None]
-    table = np.column_stack([np.take(lines, owner), labels, given[:, 1], ranges.reshape(-1, 4)])
-    return tokens, lines, counts + places.shape[1], table
+    special = np.array(opening + closing, ids.dtype)
+    tokens = np.insert(ids, edges.repeat([len(opening), len(closing)], 1).ravel(), np.tile(special, len(batch)))
+    ranges += (owner * len(special) + len(opening))[:, None, None]
+    empty, order = ranges[:, 0, 0] == ranges[:, 0, 1], np.argsort(ranges[:, 0, 0], kind="stable")
+    kept, lost = order[~empty[order]], np.take(lines, owner[empty])
+    return _Part(tokens, np.array(lines), counts + len(special), fields[kept, 0], given[kept, 1], ranges[kept], lost)
 
-# %% ../../nbs/lib/corpus/index.ipynb #0023bc1c
+# %% ../../nbs/lib/corpus/index.ipynb #798f8c7f
+def _encode_all(batches: Iterable[list[_Document]], tokenizer: Tokenizer, separate: bool) -> _Part:
+    with ThreadPoolExecutor(2) as pool:
+        futures = []
+        for batch in batches:
+            futures.append(pool.submit(_encode, batch, tokenizer, separate))
+            wait(futures[-3:-2])
+    if not (parts := [future.result() for future in futures]):
+        raise InputError("There are no documents. Give dicts with `text`, and `label` or `spans`.")
+    for part, at in zip(parts, np.cumsum([0, *(len(part.tokens) for part in parts)]), strict=False):
+        part.ranges[:] += at
+    return _Part(*map(np.concatenate, zip(*parts, strict=True)))
+
+
 def _assemble(
     rows: Iterable[tuple[int, Any]], where: Callable[[int], str], tokenizer: Any, separate: bool, columns: Columns
 ) -> Corpus:
-    tokenizer, parts, at = find_tokenizer(tokenizer), [], 0
-    codes: dict[str, int] = {}
-    for batch in _batches(rows, where, columns, tokenizer):
-        tokens, lines, sizes, table = _encode(batch, tokenizer, separate, codes)
-        table[:, 3:] += at
-        parts.append((tokens, lines, sizes, table[np.argsort(table[:, 3], kind="stable")]))
-        at += len(tokens)
-    if not parts:
-        raise InputError("There are no documents. Give dicts with `text`, and `label` or `spans`.")
-    tokens, lines, sizes, table = map(np.concatenate, zip(*parts, strict=True))
-    parts.clear()
-    empty = table[:, 3] == table[:, 4]
-    _, code, known, start, end, opens, closes = (column[~empty] for column in table.T)
-    length, known = end - start, known > 0
+    tokenizer = find_tokenizer(tokenizer)
+    found = _encode_all(_batches(rows, where, columns, tokenizer), tokenizer, separate)
+    start, end, opens, closes = found.ranges.reshape(-1, 4).T
+    length, known = end - start, found.has_evidence
     first = np.where(known, np.clip(opens - start, 0, length - 1), 0)
     last = np.where(known, np.clip(closes - start - 1, first, length - 1), length - 1)
-    used = np.bincount(code, minlength=len(codes)) > 0
-    labels = tuple(sorted(name for name in codes if used[codes[name]]))
-    number = np.zeros(len(codes), int)
-    number[[codes[name] for name in labels]] = range(len(labels))
-    tape = Tape(tokens, start, length, number[code], np.stack([first, last], 1) if known.any() else None)
-    return Corpus(tape, labels, np.append(0, sizes.cumsum()), lines, known, table[empty, 0], tokenizer)
+    label, names = pd.factorize(found.names, sort=True)
+    tape = Tape(found.tokens, start.copy(), length, label, np.stack([first, last], 1) if known.any() else None)
+    return Corpus(
+        tape, tuple(names), np.append(0, found.sizes.cumsum()), found.lines, known, found.tokenless, tokenizer
+    )
 
-# %% ../../nbs/lib/corpus/index.ipynb #383556bc
-def _columns(names: dict[str, str]) -> Columns:
-    refuse_unknown("parameter", names, Columns._fields)
-    return Columns(**names)
-
-
+# %% ../../nbs/lib/corpus/index.ipynb #64e4ceeb
 def make_corpus(
     documents: Iterable[Mapping[str, Any]], tokenizer: Any = None, separate: bool = True, **columns: str
 ) -> Corpus:
@@ -133,12 +149,12 @@ def make_corpus(
     get its special tokens (with bytes, a closing newline). `columns` are `text_column`, `spans_column`,
     `label_column`, `start_column`, `end_column` and `evidence_column`.
     """
-    return _assemble(enumerate(documents), "Document {}".format, tokenizer, separate, _columns(columns))
+    return _assemble(enumerate(documents), "Document {}".format, tokenizer, separate, Columns(**columns))
 
 
 def read_corpus(path: str | Path, tokenizer: Any = None, separate: bool = True, **columns: str) -> Corpus:
     """`make_corpus` of the rows of a JSON Lines, CSV or Parquet file. A bad row is named by its line."""
-    names = _columns(columns)
-    file = RowFile(Path(path).expanduser(), "corpus", names[:3])
+    own = Columns(**columns)
+    file = RowFile(Path(path).expanduser(), "corpus", own.names[:3])
     require_memory(10 * file.size, f"Reading {path}", "Use a sample of its rows.")
-    return _assemble(file, file.where, tokenizer, separate, names)
+    return _assemble(file, file.where, tokenizer, separate, own)

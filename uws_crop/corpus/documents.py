@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['Span', 'Columns', 'read_document']
 
-# %% ../../nbs/lib/corpus/documents.ipynb #250a00a5
+# %% ../../nbs/lib/corpus/documents.ipynb #2829b1ec
 import ast
 import json
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..lab.config import Config
 from ..lab.errors import InputError
 from ..lab.rows import as_text, find_column, quoted
 
-# %% ../../nbs/lib/corpus/documents.ipynb #a43d05d3
-class Columns(NamedTuple):
+# %% ../../nbs/lib/corpus/documents.ipynb #e46693b1
+class Columns(Config):
     """What a corpus calls things. The last four also name the keys of a span."""
 
     text_column: str = "text"
@@ -29,25 +30,36 @@ class Columns(NamedTuple):
     end_column: str = "end"
     evidence_column: str = "evidence"
 
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """All six, in that order."""
+        return tuple(getattr(self, field) for field in Columns.model_fields)
+
 
 # Label, start, end, and the start and end of the evidence. (0, 0) is the whole document, or no evidence.
 Span = tuple[str, int, int, int, int]
 
 
 @lru_cache(256)
-def _keys(columns: Columns, names: tuple[str, ...]) -> tuple[Any, ...]:
+def _keys(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
     """The key for each column, or `None`. Nearly every row has the same names."""
     try:
         return tuple(find_column(column, names) for column in columns)
     except InputError as error:
         raise InputError(f"is ambiguous. {error}") from None
 
-# %% ../../nbs/lib/corpus/documents.ipynb #8b590333
+# %% ../../nbs/lib/corpus/documents.ipynb #59c4f7de
+def _absent(value: Any) -> bool:
+    return (
+        not value.strip() if isinstance(value, str) else value is None or (isinstance(value, float) and value != value)
+    )
+
+
 def _parsed(value: Any, name: str) -> Any:
-    if not isinstance(value, str):
-        return None if isinstance(value, float) and value != value else value
-    if not value.strip():
+    if _absent(value):
         return None
+    if not isinstance(value, str):
+        return value
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value.strip())
@@ -74,29 +86,36 @@ def _range(start: Any, end: Any, low: int, high: int, what: str, within: str) ->
 
 
 def _label(value: Any, name: str) -> str:
-    label = as_text(str(value) if isinstance(value, Integral) else value, name).strip()
+    return _tidy(
+        value if isinstance(value, str) else str(value) if isinstance(value, Integral) else as_text(value, name)
+    )
+
+
+@lru_cache(2**14)
+def _tidy(label: str) -> str:
+    label = as_text(label, "label").strip()
     return label[:-2] if label.endswith(".0") and label[:-2].removeprefix("-").isdecimal() else label
 
 
 def _evidence(value: Any, low: int, high: int, columns: Columns) -> tuple[int, int]:
     if (value := _parsed(value, columns.evidence_column)) is None:
         return 0, 0
-    if isinstance(value, Mapping):
-        value = [value.get(key) for key in _keys(columns, tuple(value))[3:5]]
-    if not isinstance(value, list | tuple) or len(value) != 2:
+    if isinstance(value, dict):
+        value = [value.get(key) for key in _keys(columns.names, tuple(value))[3:5]]
+    if not isinstance(value, (list, tuple)) or len(value) != 2:
         raise InputError(f"has {reprlib.repr(value)} in `{columns.evidence_column}`. Give [start, end], or null.")
     return _range(value[0], value[1], low, high, "evidence", "its span")
 
-# %% ../../nbs/lib/corpus/documents.ipynb #6cca423f
+# %% ../../nbs/lib/corpus/documents.ipynb #dff9793c
 def _span(item: Any, text: str, columns: Columns) -> Span:
-    if isinstance(item, list | tuple) and len(item) == 3:
+    if isinstance(item, (list, tuple)) and len(item) == 3:
         item = dict(zip((columns.start_column, columns.end_column, columns.label_column), item, strict=True))
-    if not isinstance(item, dict | Mapping):
+    if not isinstance(item, dict):
         raise InputError(f"has the span {reprlib.repr(item)}. Write {{start, end, label}} or [start, end, label].")
-    copy, _, label, start, end, evidence = _keys(columns, tuple(item))
+    copy, _, label, start, end, evidence = _keys(columns.names, tuple(item))
     if start is None or end is None or not (name := _label(item.get(label), columns.label_column)):
         raise InputError(
-            f"has the span {reprlib.repr(item)}, which needs {quoted(columns[2:5])}. "
+            f"has the span {reprlib.repr(item)}, which needs {quoted(columns.names[2:5])}. "
             "Add them, or set `label_column`, `start_column` and `end_column`."
         )
     start, end = _range(item[start], item[end], 0, len(text), "a span", "the text")
@@ -107,12 +126,12 @@ def _span(item: Any, text: str, columns: Columns) -> Span:
         )
     return name, start, end, *_evidence(item.get(evidence), start, end, columns)
 
-
-def read_document(row: Any, columns: Columns) -> tuple[str, list[Span]]:
-    """A row's text and spans. Its own label is for all of the text, unless it has its own start and end too."""
-    if not isinstance(row, dict | Mapping):
+# %% ../../nbs/lib/corpus/documents.ipynb #81b8174c
+def read_document(row: Any, columns: Columns) -> tuple[str, list[Span], bool]:
+    """A row's text and spans, and whether the row is itself a span: its label has a start and an end beside it."""
+    if not isinstance(row, (dict, Mapping)):
         raise InputError(f"is a {type(row).__name__}. Give a dict with `text`, and `label` or `spans`.")
-    text, listed, label, start, end, evidence = _keys(columns, tuple(row))
+    text, listed, label, start, end, evidence = _keys(columns.names, tuple(row))
     if text is None:
         raise InputError(f"has no `{columns.text_column}`; it has {quoted(row)}. Add it, or set `text_column`.")
     if listed is None and label is None:
@@ -121,12 +140,11 @@ def read_document(row: Any, columns: Columns) -> tuple[str, list[Span]]:
             "Add one, with null if the text has no label, or set `label_column` or `spans_column`."
         )
     text, items = as_text(row[text], text), _parsed(row.get(listed), listed)
-    if not isinstance(items, list | tuple | None):
+    if items is not None and not isinstance(items, (list, tuple)):
         raise InputError(f"has {reprlib.repr(items)} in `{listed}`. Give a list of spans.")
     spans = [_span(item, text, columns) for item in items or ()]
-    if name := _label(row.get(label), label):
-        if row.get(start) in (None, "") and row.get(end) in (None, ""):
-            spans.append((name, 0, 0, *_evidence(row.get(evidence), 0, len(text), columns)))
-        else:
-            spans.append(_span({**row, columns.text_column: text}, text, columns))
-    return text, spans
+    if not (name := _label(row.get(label), label)):
+        return text, spans, False
+    if _absent(row.get(start)) and _absent(row.get(end)):
+        return text, [*spans, (name, 0, 0, *_evidence(row.get(evidence), 0, len(text), columns))], False
+    return text, [*spans, _span(dict(row), text, columns)], True

@@ -65,16 +65,18 @@ class Bytes:
     def digest(self) -> str:
         return "bytes"
 
-# %% ../../nbs/lib/corpus/tokenizers.ipynb #2e4f64d8
+# %% ../../nbs/lib/corpus/tokenizers.ipynb #6cab3c20
 def _token_ranges(text: str, opens: np.ndarray, closes: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """The tokens in each range of characters, given where each token opens and closes."""
-    characters = np.frombuffer(text.encode("utf-32-le"), "<U1")
-    ink = np.append(0, np.cumsum(~np.strings.isspace(characters)))  # how much before each position is not whitespace
+    spaces = np.flatnonzero(np.strings.isspace(np.frombuffer(text.encode("utf-32-le"), "<U1")))
     start, end = ranges[:, 0], ranges[:, 1]
+
+    def blank(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return spaces.searchsorted(high) - spaces.searchsorted(low) == high - low
 
     def grazes(token: np.ndarray) -> np.ndarray:
         low, high = opens.take(token, mode="clip"), closes.take(token, mode="clip")
-        return (ink[high] > ink[low]) & (ink[np.minimum(high, end)] <= ink[np.maximum(low, start)])
+        return blank(np.maximum(low, start), np.minimum(high, end)) & ~blank(low, high)
 
     first: np.ndarray = np.searchsorted(np.maximum.accumulate(closes), start, "right")
     stop: np.ndarray = np.searchsorted(np.minimum.accumulate(opens[::-1])[::-1], end)

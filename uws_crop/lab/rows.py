@@ -53,19 +53,18 @@ def as_text(value: Any, name: str) -> str:
         raise InputError(f"has half of a surrogate pair in `{name}`. Remove it.") from None
     return text
 
-# %% ../../nbs/lib/lab/rows.ipynb #b3e79872
+# %% ../../nbs/lib/lab/rows.ipynb #8b676eb0
 def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[int, Row]]:
+    remedy = "Put one object on each line, with no list around them and no comma after them."
     for number, line in enumerate(file, 1):
         if not line.isspace():
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
-                raise InputError(
-                    f"{path}, line {number} is not JSON ({reason}). Put one object on each line."
-                ) from None
+                raise InputError(f"{path}, line {number} is not JSON ({reason}). {remedy}") from None
             if not isinstance(row, dict):
-                raise InputError(f"{path}, line {number} is not a JSON object. Put one object on each line.")
+                raise InputError(f"{path}, line {number} is not a JSON object. {remedy}")
             yield number, row
 
 
