@@ -89,15 +89,17 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", default=["spans", "documents"], choices=["spans", "documents"])
     options = parser.parse_args()
     sizes = ", ".join(f"{window:,}" for window in WINDOWS)
-    print(f"| labels on | tokenizer alone | library | notebook | peak memory | counting at windows of {sizes} |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print(f"| labels on | tokenizer | library | tokenizing script | notebook | memory | counting at {sizes} |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     with TemporaryDirectory() as folder:
         for kind in options.kinds:
             write_corpus(path := Path(folder, f"{kind}.jsonl"), kind, options.megabytes)
+            start = time.perf_counter()
             alone = apart(tokenizer_alone, path, options.tokenizer)
+            script = time.perf_counter() - start  # with the imports and the reading, like the notebook
             reading, audits, peak = apart(library, path, options.tokenizer)
-            totals = reading + audits[WINDOWS.index(512)], notebook(path, options.tokenizer)
-            cells = [f"{alone:.1f} s", *(f"{total:.1f} s ({total / alone:.2f}×)" for total in totals), f"{peak:.2f} GB"]
+            pairs = (alone, reading + audits[WINDOWS.index(512)]), (script, notebook(path, options.tokenizer))
+            cells = [f"{peer:.1f} s | {own:.1f} s ({own / peer:.2f}×)" for peer, own in pairs] + [f"{peak:.2f} GB"]
             print(f"| {kind} | {' | '.join(cells)} | {', '.join(f'{each:.1f}' for each in audits)} s |", flush=True)
 
 

@@ -30,7 +30,7 @@ LONG_SPANS = Advice(
 LONG_SHARE = 0.05  # of any one label's spans: more than this over the window, and `whole` loses too many
 LITTLE_PULL = 0.5
 
-# %% ../../nbs/lib/audit/advice.ipynb #25c64a88
+# %% ../../nbs/lib/audit/advice.ipynb #97fae859
 def _percent(share: float) -> str:
     """Never rounded to none or to all."""
     return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
@@ -39,7 +39,7 @@ def _percent(share: float) -> str:
 def _choose(labels: dict[str, Any]) -> tuple[Advice, str]:
     name = max(labels, key=lambda name: labels[name]["longer_than_window"] / labels[name]["spans"])
     if (share := labels[name]["longer_than_window"] / labels[name]["spans"]) > LONG_SHARE:
-        return LONG_SPANS, f"{_percent(share)} of the spans labelled {name!r} are longer than the window"
+        return LONG_SPANS, f"{_percent(share)} of the spans labelled {name!r:.60} are longer than the window"
     longer = sum(own["longer_than_window"] for own in labels.values())
     return (
         SHORT_SPANS,
@@ -57,9 +57,11 @@ def recommend(corpus: dict[str, Any], packings: dict[str, Any], packing: str) ->
         f"With {PACKINGS[packing]} it keeps {_percent(kept)} of the pull, "
         + (f"and never pulls {never:,} of the {corpus['spans']:,} spans." if never else "and pulls every span."),
     ]
-    if lost := [name for name, its in own["labels"].items() if not its["pull_kept"][policy]]:
-        more = f" or {len(lost) - 3:,} more labels" * (len(lost) > 3)
-        sentences.append(f"It pulls nothing labelled {', '.join(map(repr, lost[:3]))}{more}: change the packing.")
+    least, name = min((its["pull_kept"][policy] or 0.0, name) for name, its in own["labels"].items())
+    if not least:
+        sentences.append(f"It pulls nothing labelled {name!r:.60}: change the packing or the window.")
+    elif least < min(kept, LITTLE_PULL):
+        sentences.append(f"The label that keeps least is {name!r:.60}, with {_percent(least)}.")
     if own["unseen"]:
         sentences.append(f"No policy can pull the {own['unseen']:,} that are in no window.")
     if (never or kept < LITTLE_PULL) and (better := alternative["pull_kept"][policy]) > kept:
@@ -67,9 +69,7 @@ def recommend(corpus: dict[str, Any], packings: dict[str, Any], packing: str) ->
             f"With {PACKINGS['whole']} it would keep {_percent(better)} and never pull "
             f"{alternative['never_pulled'][policy]:,}, at a cost of {_percent(alternative['padding'])} in padding."
         )
-    if all(its["with_evidence"] == its["spans"] for its in corpus["labels"].values()):
-        knowable = _percent(own["pull_kept"]["knowable"] or 0.0)
-        sentences.append(
-            f"Every span says where its evidence is, so you can use `knowable` instead. It keeps {knowable}."
-        )
+    if all(its["with_evidence"] == its["spans"] for its in corpus["labels"].values()) and own["pull_kept"]["knowable"]:
+        knowable = _percent(own["pull_kept"]["knowable"])
+        sentences.append(f"Every span gives its evidence, so you can use `knowable` instead. It keeps {knowable}.")
     return {"policy": policy, "sentences": sentences}

@@ -10,7 +10,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-# %% ../../nbs/lib/audit/example.ipynb #5335709f
+# %% ../../nbs/lib/audit/example.ipynb #7da2da5b
 _DISHES = "crème brûlée", "lentil soup", "rye bread", "jalapeño pie", "green tea 🍵", "apple strudel"
 _THINGS = "butter", "flour", "onions", "sugar", "lentils", "apples", "cream"
 _NOTES = (

@@ -5,13 +5,10 @@
 # %% auto #0
 __all__ = ['Audit', 'audit_in_folder']
 
-# %% ../../nbs/lib/audit/job.ipynb #58a151ff
+# %% ../../nbs/lib/audit/job.ipynb #26374e5d
 import hashlib
 import time
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field
 
 from . import Windowing, audit
 from .example import example_documents
@@ -26,24 +23,15 @@ from ..lab.records import Record, config_differences, digest, environment, make_
 from ..lab.rows import RowFile
 from ..lab.settings import output_folder
 
-# %% ../../nbs/lib/audit/job.ipynb #22f8ff4a
-_Name = Annotated[str, Field(min_length=1)]
-
-
-class Audit(Windowing):
+# %% ../../nbs/lib/audit/job.ipynb #5c9225b9
+class Audit(Columns, Windowing):
     """The parameters of `audit.ipynb`. With no `corpus` it audits a generated example."""
 
-    corpus: _Name | Path | None = None
-    tokenizer: _Name | Path | None = None
+    corpus: str | Path | None = None
+    tokenizer: str | Path | None = None
     separate: bool = True
-    text_column: _Name = "text"
-    spans_column: _Name = "spans"
-    label_column: _Name = "label"
-    start_column: _Name = "start"
-    end_column: _Name = "end"
-    evidence_column: _Name = "evidence"
 
-# %% ../../nbs/lib/audit/job.ipynb #8f4984f2
+# %% ../../nbs/lib/audit/job.ipynb #cbce2356
 def _contents(path: str | Path) -> str:
     with RowFile(Path(path).expanduser(), "corpus").path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -63,7 +51,7 @@ def _stored(path: Path, config: Audit, inputs: dict[str, str]) -> Record:
 
 def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path, Record]:
     """Run an audit, unless `out` holds it already. Returns the folder and the record."""
-    contents = _contents(config.corpus) if config.corpus else "example"
+    contents = _contents(config.corpus) if config.corpus is not None else "example"
     tokenizer, code = find_tokenizer(config.tokenizer), fingerprint("uws_crop.audit.job")
     inputs = {"corpus": contents, "tokenizer": tokenizer.digest(), "code": code}
     named = config.but(**{name: Path(path).name or None for name in inputs if (path := getattr(config, name, None))})
@@ -72,7 +60,7 @@ def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path,
     with claim(folder):
         if (path := folder / "audit.json").exists():
             return folder, _stored(path, config, inputs)
-        start, columns = time.perf_counter(), {name: getattr(config, name) for name in Columns._fields}
+        start, columns = time.perf_counter(), {name: getattr(config, name) for name in Columns.model_fields}
         if config.corpus:
             say(f"Reading {config.corpus}.")
             corpus = read_corpus(config.corpus, tokenizer, config.separate, **columns)

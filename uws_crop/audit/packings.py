@@ -20,7 +20,7 @@ from ..packing import pack_whole
 from ..sampler import View
 from ..tape import Tape
 
-# %% ../../nbs/lib/audit/packings.ipynb #26180a41
+# %% ../../nbs/lib/audit/packings.ipynb #81e5bb23
 class Runs(NamedTuple):
     """One entry a run: `size` windows, the first from `begin` to `end` and each of the others one token later."""
 
@@ -32,7 +32,7 @@ class Runs(NamedTuple):
     def view(self, tape: Tape, window: int) -> View:
         """The mean view of each run. Its positions may be halves."""
         origin, length = tape.start[self.span] - (self.size - 1) / 2, tape.length[self.span]
-        evidence = None if tape.evidence is None else tape.evidence[self.span]
+        evidence = None if tape.evidence is None else tape.evidence.take(self.span, 0)
         return View(
             np.maximum(self.begin - origin, 0), np.minimum(self.end - origin, length) - 1, length, window, evidence
         )
@@ -100,7 +100,7 @@ PACKINGS = {
     "whole": "whole-span packing",
 }
 
-# %% ../../nbs/lib/audit/packings.ipynb #6a4cee92
+# %% ../../nbs/lib/audit/packings.ipynb #ae5b52f8
 @dataclass(frozen=True, eq=False)
 class Packer:
     """Packs one corpus, in any way and at any window."""
@@ -126,7 +126,7 @@ class Packer:
         if packing == "random":
             copies = self._copies((tape.start >= window - 1) & (tape.end <= size - window + 1))  # clear of both ends
             runs = partial(_sliding, tape, np.flatnonzero(copies), window)
-            return Packed(window, max(size - window, 0) + 1, max(1 - size / window, 0), 0.0, copies, runs)
+            return Packed(window, max(size - window, 0) + 1, max(1 - size / window, 0.0), 0.0, copies, runs)
         require_memory(40 * size / window, f"Listing the windows of {window} tokens", "Use longer ones.")
         begin, end = _FIXED[packing](self.corpus, window)
         reach = end[np.searchsorted(begin, tape.start, "right") - 1]

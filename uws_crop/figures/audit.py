@@ -40,7 +40,7 @@ def _commonest(result: Result, most: int) -> tuple[list[str], str]:
     note = f"the {most} commonest of {len(labels):,} labels" if len(labels) > most else ""
     return sorted(labels, key=lambda name: -labels[name]["spans"])[:most], note
 
-# %% ../../nbs/lib/figures/audit.ipynb #b670fc32
+# %% ../../nbs/lib/figures/audit.ipynb #7b8261d7
 def cuts_figure(result: Result, most: int = 12) -> go.Figure:
     """How each label's visits are cut, under each packing."""
     labels, note = _commonest(result, most)
@@ -55,7 +55,9 @@ def cuts_figure(result: Result, most: int = 12) -> go.Figure:
             figure.add_bar(x=shares, y0=0, orientation="h", hovertemplate="%{x:.1%}", row=1, col=column, **options)
     ticks = ["<b>all labels</b>", *map(_tick, labels)]
     figure.update_yaxes(tickvals=list(range(len(ticks))), ticktext=ticks, range=[len(labels) + 0.5, -0.5])
-    figure.update_xaxes(range=[0, 1], tickvals=[0, 0.5], tickformat=".0%").update_yaxes(showgrid=False, zeroline=False)
+    figure.update_xaxes(range=[0, 1], tickvals=[0, 0.5], tickformat=".0%").update_yaxes(
+        showgrid=False, zeroline=False, ticklabelstandoff=6
+    )
     figure.update_layout(barmode="stack", legend_traceorder="normal").update_annotations(font_size=13)
     note = "; ".join(filter(None, [f"shares of all visits, at a window of {result['window']:,} tokens", note]))
     return finish(figure, "How the spans are cut", "arithmetic", note=note, height=220 + 28 * len(ticks))
@@ -77,7 +79,9 @@ def window_figure(result: Result) -> go.Figure:
             for row, values in enumerate((kept, never), 1):
                 figure.add_scatter(x=sizes, y=values, showlegend=row == column == 1, row=row, col=column, **options)
     figure.add_vline(result["window"], line={"color": GREY, "width": 1})
-    figure.update_xaxes(type="log", tickvals=sizes[:: 1 + len(sizes) // 4]).update_xaxes(title="window", row=2)
+    figure.update_xaxes(type="log", tickvals=sizes[:: 1 + len(sizes) // 4]).update_xaxes(
+        title={"text": "window", "font_size": 13}, row=2
+    )
     figure.update_yaxes(range=[-0.03, 1.03], tickformat=".0%").update_annotations(font_size=13)
     figure.update_yaxes(title="pull kept", row=1, col=1).update_yaxes(title="spans never pulled", row=2, col=1)
     note = "all labels together; the grey line is your window"
@@ -85,7 +89,7 @@ def window_figure(result: Result) -> go.Figure:
         margin_b=90
     )
 
-# %% ../../nbs/lib/figures/audit.ipynb #3b3ac203
+# %% ../../nbs/lib/figures/audit.ipynb #005abc70
 def _html(body: str) -> HTML:
     return HTML(f'<div class="tex2jax_ignore mathjax_ignore">{body.replace("`", "&#96;").replace("$", "&#36;")}</div>')
 
