@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 from itertools import pairwise
 
@@ -38,7 +39,8 @@ def test_visits_against_a_scan_of_every_token(spans, window, seed, packing):
 
 @given(spans, st.integers(1, 30))
 def test_whole_packing_against_a_search_of_every_cut(spans, window):
-    inside = {at for start, length in spans if length <= window for at in range(start + 1, start + length)}
+    kept = [(start, length if length <= window else math.ceil(window / 2)) for start, length in spans]
+    inside = {at for start, length in kept for at in range(start + 1, start + length)}
     free = [at for at in range(101) if at not in inside]
     free += [at for a, b in pairwise(free) if b - a > window for at in range(a, b)]  # runs that cannot fit
     edges = [0]
@@ -46,6 +48,14 @@ def test_whole_packing_against_a_search_of_every_cut(spans, window):
         edges.append(max(at for at in free if at <= edges[-1] + window))
     begin, end = pack_whole(make_tape(spans), window)
     assert (begin.tolist(), end.tolist()) == (edges[:-1], edges[1:])
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 12))
+def test_whole_packing_lets_opening_pull_every_span(lengths, window):
+    tape = make_tape(list(zip(np.cumsum(lengths) - lengths, lengths, strict=True)))
+    begin, end = pack_whole(tape, window)
+    visits = cut(tape, begin, np.zeros_like(begin), window, stop=end - begin).visits
+    assert visits.label[weigh("opening", visits).weight > 0].tolist() == list(range(len(lengths)))
 
 
 @given(st.integers(1, 60), st.integers(1, 25))

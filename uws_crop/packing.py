@@ -10,10 +10,10 @@ import numpy as np
 
 from .tape import Tape
 
-# %% ../nbs/lib/packing.ipynb #09e63a27
+# %% ../nbs/lib/packing.ipynb #3d767992
 def _runs(tape: Tape, window: int) -> tuple[np.ndarray, np.ndarray]:
-    fits = tape.length <= window
-    start, end = tape.start[fits], np.maximum.accumulate(tape.end[fits])
+    kept = np.where(tape.length <= window, tape.length, -(-window // 2))
+    start, end = tape.start, np.maximum.accumulate(tape.start + kept)
     opens = np.ones(len(start), bool)
     opens[1:] = start[1:] >= end[:-1]
     start, end = start[opens], end[np.roll(opens, -1)]
