@@ -27,7 +27,7 @@ def looped(tape, own, window, part, pool=list):
     for span in np.flatnonzero((tape.label == 0) == own):
         start, length = tape.start[span], tape.length[span]
         after = 1 if tape.evidence is None or tape.evidence[span, 1] == length - 1 else tape.evidence[span, 1] + 1
-        firsts = {"opening": [0], "fragment": range(after, length), "middle": range(after, length - window + 1)}
+        firsts = {"opening": [0], "fragment": range(after, length), "middle": range(1, length - window + 1)}
         for first in firsts[part]:
             cosines += pool(np.sin(tape.tokens[start + first : start + length][:window].cumsum()))
     return np.mean(cosines)

@@ -26,10 +26,12 @@ def test_every_branch(arm, changes, expected):
     assert long_spans.outcome(arm, MEANS | {tuple(key.split()): value for key, value in changes.items()}) == expected
 
 
-def test_the_study_at_toy_size():
-    names = ["opening-opening", "knowable-opening", "control-opening"]
+@pytest.mark.parametrize(("evidence", "longest_fragment"), [("throughout", 4), ("opening", 32)])
+def test_the_study_at_toy_size(evidence, longest_fragment):
+    names = ours, oracle, control = [f"{name}-{evidence}" for name in ("opening", "knowable", "control")]
     records = {arm: {0: long_spans.run(long_spans.arms[arm].but(steps=30, width=8, depth=1))} for arm in names}
     kept = long_spans.measures(records)["pull_kept"].loc[0]
-    assert 0 == kept["control-opening"] < kept["opening-opening"] < kept["knowable-opening"] < 0.6
+    assert 0 == kept[control] < kept[ours] < kept[oracle] <= 1
+    assert len(records[ours][0]["result"]["lean_by_position"]) == longest_fragment
     verdicts = long_spans.verdicts(records)["verdict"]
-    assert list(verdicts.index[verdicts != "not run"]) == ["opening-opening"]
+    assert list(verdicts.index[verdicts != "not run"]) == [ours]

@@ -17,7 +17,7 @@ from ..lab.config import refuse_unknown
 from ..lab.errors import InputError
 from ..tape import Tape
 
-# %% ../../nbs/lib/probes/fragments.ipynb #fde618aa
+# %% ../../nbs/lib/probes/fragments.ipynb #bd398321
 CosinesOf = Callable[[Tensor], Tensor]
 Part = Literal["opening", "fragment", "middle"]
 
@@ -27,9 +27,12 @@ def _openings(tape: Tape, window: int, part: Part) -> tuple[np.ndarray, np.ndarr
     refuse_unknown("part", [part], get_args(Part))
     if part == "opening":
         return np.zeros_like(tape.length), np.ones_like(tape.length)
-    after = np.ones_like(tape.length) if tape.evidence is None else tape.evidence[:, 1] + 1
-    after = np.where(after < tape.length, after, 1)
-    return after, np.maximum(tape.length - after - (window - 1 if part == "middle" else 0), 0)
+    after = np.ones_like(tape.length)
+    if part == "middle":
+        return after, np.maximum(tape.length - window, 0)
+    if tape.evidence is not None:
+        after = np.where(tape.evidence[:, 1] + 1 < tape.length, tape.evidence[:, 1] + 1, 1)
+    return after, tape.length - after
 
 
 @torch.no_grad()

@@ -51,7 +51,7 @@ arms = {
 }
 CODE = fingerprint("uws_crop.studies.long_spans")
 
-# %% ../../nbs/lib/studies/long_spans.ipynb #0b9c87a3
+# %% ../../nbs/lib/studies/long_spans.ipynb #38e2d147
 def run(config: LongSpans) -> Record:
     """Train, then probe."""
     started, engine = time.perf_counter(), choose_engine(load_settings(), config.steps)
@@ -75,11 +75,11 @@ def run(config: LongSpans) -> Record:
         "visits_per_step": sum(map(len, weights)) / config.steps,
         "loss": torch.stack(losses[-100:]).mean().item(),
     }
-    result = {"final": final, "lean_by_position": np.nanmean(fragments, 0).tolist()}
+    result = {"final": final, "lean_by_position": pd.DataFrame(fragments).mean().dropna().tolist()}
     setting = environment(CODE, engine.device, engine.precision)
     return make_record("long-spans", config, setting, result, {"wall_s": time.perf_counter() - started})
 
-# %% ../../nbs/lib/studies/long_spans.ipynb #ea51e453
+# %% ../../nbs/lib/studies/long_spans.ipynb #9fd81317
 LANDED = 0.2
 PREDICTED = {
     "all-throughout": "leans",
@@ -98,9 +98,10 @@ def outcome(arm: str, means: Means) -> str:
     evidence = arms[arm].evidence
     oracle, control = f"knowable-{evidence}", f"control-{evidence}"
     margins = ["opening_margin", "middle_margin"] if evidence == "throughout" else ["opening_margin"]
+    lean = means["fragment_lean", arm] - means["fragment_lean", control]
     if any(means[margin, oracle] < LANDED for margin in margins):
         return "unresolved"
-    if abs(means["fragment_lean", arm] - means["fragment_lean", control]) > BAND:
+    if abs(lean) > BAND:
         return "leans"
     kept = all(means[margin, arm] >= MARGIN_KEPT * means[margin, oracle] for margin in margins)
     return "meets the goal" if kept else "loses margin"
