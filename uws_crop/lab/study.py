@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Records', 'Study', 'find_study', 'plan', 'record_path', 'Survey', 'survey', 'read_study']
 
-# %% ../../nbs/lib/lab/study.ipynb #143b8378
+# %% ../../nbs/lib/lab/study.ipynb #6e87ecbc
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -59,7 +60,7 @@ def record_path(folder: Path, arm: str, seed: int) -> Path:
     """Where a study's folder keeps one run."""
     return folder / f"{arm}-s{seed}.json"
 
-# %% ../../nbs/lib/lab/study.ipynb #129b821e
+# %% ../../nbs/lib/lab/study.ipynb #c9dad52e
 @dataclass
 class Survey:
     """What a folder holds of some planned runs."""
@@ -76,7 +77,9 @@ class Survey:
         return [record for by_seed in self.records.values() for record in by_seed.values()]
 
 
-def survey(folder: Path, jobs: Mapping[tuple[str, int], Config]) -> Survey:
+def survey(
+    folder: Path, jobs: Mapping[tuple[str, int], Config], read: Callable[[Path], Record] = read_record
+) -> Survey:
     """Sort planned runs into usable records, missing ones and problems."""
     found = Survey()
     for (arm, seed), config in jobs.items():
@@ -84,7 +87,7 @@ def survey(folder: Path, jobs: Mapping[tuple[str, int], Config]) -> Survey:
             found.missing[arm, seed] = config
             continue
         try:
-            record = read_record(path)
+            record = read(path)
             if differences := config_differences(record["config"], config):
                 raise InputError(
                     f"{path} has other settings ({'; '.join(differences)}). Move it away, or use another folder."
@@ -94,13 +97,13 @@ def survey(folder: Path, jobs: Mapping[tuple[str, int], Config]) -> Survey:
             found.problems.append(str(error))
     return found
 
-# %% ../../nbs/lib/lab/study.ipynb #b2dfd7af
+# %% ../../nbs/lib/lab/study.ipynb #461ac311
 def read_study(study: Study, folder: Path | str) -> Survey:
     """Every seed of a study in `folder`: at full length or, if more records have it, at one other number of steps."""
-    paths = list(Path(folder).glob("*-s*.json"))
+    paths, read = list(Path(folder).glob("*-s*.json")), cache(read_record)
     seeds = sorted({*study.seeds, *(int(seed[1]) for path in paths if (seed := re.search(r"-s(\d+)$", path.stem)))})
-    lengths = sorted({steps for path in paths if (steps := _steps(path))}) if _has_steps(study) else []
-    surveys = (survey(Path(folder), plan(study, seeds=seeds, steps=steps)) for steps in [None, *lengths])
+    lengths = sorted({steps for path in paths if (steps := _steps(path, read))}) if _has_steps(study) else []
+    surveys = (survey(Path(folder), plan(study, seeds=seeds, steps=steps), read) for steps in [None, *lengths])
     found = max(surveys, key=lambda candidate: len(candidate.all()))
     if not found.records:
         raise InputError(
@@ -111,8 +114,8 @@ def read_study(study: Study, folder: Path | str) -> Survey:
     return found
 
 
-def _steps(path: Path) -> int | None:
+def _steps(path: Path, read: Callable[[Path], Record]) -> int | None:
     try:
-        return read_record(path)["config"].get("steps")
+        return read(path)["config"].get("steps")
     except InputError:
         return None  # the survey names it
