@@ -16,9 +16,10 @@ from torch import Tensor
 from ..lab.memory import require_memory
 from .layer import Layer
 
-# %% ../../nbs/lib/subspace/directions.ipynb #d3c8b7f9
+# %% ../../nbs/lib/subspace/directions.ipynb #877f3313
 Kind = Literal["model", "feature"]
 RESOLUTION = 1e-6  # the least singular value that a Gram matrix resolves, as a fraction of the greatest
+_BAND = 128  # rows
 
 
 class Directions(NamedTuple):
@@ -46,7 +47,7 @@ class Cut:
         short = real if self.variance is None else int((values.square().cumsum(0) < self.variance * energy).sum())
         return min(self.rank, real, short + 1)
 
-# %% ../../nbs/lib/subspace/directions.ipynb #a92d8f67
+# %% ../../nbs/lib/subspace/directions.ipynb #5f20bf50
 def singular(gram: Tensor) -> tuple[Tensor, Tensor]:
     """The singular values of X, largest first, and its left singular vectors as rows, from X Xᵀ."""
     squares, vectors = torch.linalg.eigh(gram)
@@ -55,9 +56,13 @@ def singular(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 def gram_of(blocks: Iterable[Tensor]) -> Tensor:
     """X Xᵀ in float64, from blocks of X's columns."""
-    arrays = (block.double().numpy() for block in blocks)
-    products = (array @ array.T for array in arrays)  # NumPy sees that this is symmetric, and does half the work
-    return torch.from_numpy(sum(products, next(products)))
+    # Only the lower triangle, in bands. NumPy would see the symmetry, but its threads stall on a busy machine.
+    lower = torch.empty(0)
+    for block in map(Tensor.double, blocks):
+        lower = lower if len(lower) else block.new_zeros(len(block), len(block))
+        for top in range(0, len(block), _BAND):
+            lower[top : top + _BAND, : top + _BAND].addmm_(block[top : top + _BAND], block[: top + _BAND].T)
+    return lower.tril() + lower.tril(-1).T
 
 
 def orthonormalise(rows: Tensor) -> None:
