@@ -13,7 +13,7 @@ import numpy as np
 
 from .lab.errors import InputError
 
-# %% ../nbs/lib/tape.ipynb #a12a3684
+# %% ../nbs/lib/tape.ipynb #89b86463
 @dataclass(frozen=True, eq=False)
 class Tape:
     """`tokens`, and one entry a span in the other arrays. Spans are in order of `start`."""
@@ -48,6 +48,14 @@ class Tape:
     @cached_property
     def _furthest_end(self) -> np.ndarray:
         return np.maximum.accumulate(self.end)
+
+    def labelled(self, label: int | str) -> np.ndarray:
+        """Which spans have `label`. Raises `InputError` if none has."""
+        if not (own := self.label == label).any():
+            raise InputError(
+                f"No span has the label {label!r}. The labels begin {np.unique(self.label)[:10].tolist()}."
+            )
+        return own
 
     def overlaps(self, begin: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every (view, span) for which a token of the span lies in `begin[view] : end[view]`, in that order."""

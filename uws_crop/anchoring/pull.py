@@ -18,7 +18,7 @@ from ..policies import Policy, weigh
 from ..sampler import Visits, visit_patterns
 from ..tape import Tape
 
-# %% ../../nbs/lib/anchoring/pull.ipynb #b89e4cd0
+# %% ../../nbs/lib/anchoring/pull.ipynb #4518a72f
 _REMEDY = "Use a longer window or, for spans longer than the window, the policy `enough` or `opening`."
 
 
@@ -28,10 +28,7 @@ def _named(policy: str | Policy) -> str:
 
 def refuse_unpulled(tape: Tape, label: Label, policy: str | Policy, window: int) -> None:
     """Raise an `InputError` unless some window gives some span with this label a weight above 0."""
-    if not (own := tape.label == label).any():
-        raise InputError(
-            f"No span has the label {label!r}. The tape's labels begin {np.unique(tape.label)[:10].tolist()}."
-        )
+    own = tape.labelled(label)
     shapes = tape.length[own, None] if tape.evidence is None else np.c_[tape.length, tape.evidence][own]
     for length, *evidence in np.unique(shapes, axis=0).tolist():
         view, _ = visit_patterns(length, window, tuple(evidence) or None, padded_share=0)

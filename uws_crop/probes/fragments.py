@@ -59,24 +59,16 @@ def view_cosines(
         cosines[rows, : len(columns)] = cosines_of(torch.from_numpy(ids))[-1].cpu().double().numpy()
     return np.where(np.arange(window) < visible[:, None], cosines, np.nan)
 
-# %% ../../nbs/lib/probes/fragments.ipynb #54bf4537
+# %% ../../nbs/lib/probes/fragments.ipynb #185cd6f7
 def fragment_lean(cosines_of: CosinesOf, tape: Tape, label: int | str, window: int, count: int = 512) -> float:
     """The mean cosine on trailing fragments of the spans that do not have `label`."""
-    return float(np.nanmean(view_cosines(cosines_of, tape, ~_labelled(tape, label), window, "fragment", count)))
+    return float(np.nanmean(view_cosines(cosines_of, tape, ~tape.labelled(label), window, "fragment", count)))
 
 
 def span_margin(
     cosines_of: CosinesOf, tape: Tape, label: int | str, window: int, part: Part = "opening", count: int = 512
 ) -> float:
     """The cosine at the best position in view, on spans with `label` less on the other spans."""
-    own = _labelled(tape, label)
+    own = tape.labelled(label)
     ours, others = (view_cosines(cosines_of, tape, spans, window, part, count) for spans in (own, ~own))
     return float(np.nanmax(ours, 1).mean() - np.nanmax(others, 1).mean())
-
-
-def _labelled(tape: Tape, label: int | str) -> np.ndarray:
-    if not (own := tape.label == label).any():
-        raise InputError(
-            f"No span has the label {label!r}. The tape's labels begin {np.unique(tape.label)[:10].tolist()}."
-        )
-    return own
