@@ -19,7 +19,7 @@ from .config import Config, refuse_unknown
 from .errors import InputError
 from .records import Record, config_differences, read_record
 
-# %% ../../nbs/lib/lab/study.ipynb #0fcfba09
+# %% ../../nbs/lib/lab/study.ipynb #c3afebc7
 Records = dict[str, dict[int, Record]]  # by arm, then by seed
 
 
@@ -35,7 +35,7 @@ class Study(Protocol):
 def find_study(name: str) -> Study:
     """The study of that name."""
     modules = pkgutil.iter_modules(import_module("uws_crop.studies").__path__)
-    refuse_unknown("study", [name], [module.name.replace("_", "-") for module in modules if module.name[0] != "_"])
+    refuse_unknown("study", [name], [module.name.replace("_", "-") for module in modules])
     return pkgutil.resolve_name(f"uws_crop.studies.{name.replace('-', '_')}")
 
 

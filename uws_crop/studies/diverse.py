@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['arms', 'seeds', 'LAYER', 'Update', 'PREDICTIONS', 'Diverse', 'along_the_mean', 'run', 'shared', 'verdicts']
 
-# %% ../../nbs/lib/studies/diverse.ipynb #26bfaf60
+# %% ../../nbs/lib/studies/diverse.ipynb #c0662cdc
 import time
 import warnings
 from collections.abc import Iterator
@@ -16,15 +16,14 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from ..lab.estimates import estimate
+from ..lab.estimates import estimate, judge
 from ..lab.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
 from ..lab.study import Records
-from ._curves import Learner, Selection, compare
-from ._gates import CLAIMS, Predictions, judge_selection
-from ._labels import labelling
-from .digits.gates import judge
 from ..subspace import explained_variance, fit_basis, leave_one_out
+from ..trials.claims import CLAIMS, Predictions, judge_selection
+from ..trials.curves import Learner, Selection, compare
+from ..trials.labels import labelling
 from ..zoo.digits import CLASSES, Images, split_digits
 from ..zoo.mlp import losses, mlp
 

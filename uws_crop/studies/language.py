@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['arms', 'seeds', 'JUNK', 'PREDICTIONS', 'Language', 'spoil', 'Corpus', 'split_fortunes', 'run', 'verdicts']
 
-# %% ../../nbs/lib/studies/language.ipynb #4d9dd88c
+# %% ../../nbs/lib/studies/language.ipynb #c4a9e273
 import time
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -22,9 +22,9 @@ from ..lab.errors import InputError
 from ..lab.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
 from ..lab.study import Records
-from ._curves import Learner, Selection, Task, compare, in_batches, scorers
-from ._gates import CLAIMS, judge_selection
 from ..subspace.proposals.ranks import compare_rankings
+from ..trials.claims import CLAIMS, judge_selection
+from ..trials.curves import Learner, Selection, Task, compare, in_batches, scorers
 from ..zoo.fortunes import FORTUNES, read_fortunes
 from ..zoo.gpt2 import Prefix, Tail, commonest, load_gpt2, losses
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['arms', 'seeds', 'PREDICTIONS', 'Shift', 'run', 'verdicts']
 
-# %% ../../nbs/lib/studies/shift.ipynb #06eb5708
+# %% ../../nbs/lib/studies/shift.ipynb #d6d7776e
 import time
 
 import pandas as pd
@@ -15,9 +15,9 @@ from pydantic import Field, PositiveInt
 from ..lab.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
 from ..lab.study import Records
-from ._curves import Learner, Selection, compare
-from ._gates import CLAIMS, Predictions, judge_selection
-from ._labels import labelling
+from ..trials.claims import CLAIMS, Predictions, judge_selection
+from ..trials.curves import Learner, Selection, compare
+from ..trials.labels import labelling
 from ..zoo.digits import split_digits
 from ..zoo.mlp import mlp
 from ..zoo.mnist import small_mnist

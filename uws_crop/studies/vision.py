@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['arms', 'seeds', 'PREDICTIONS', 'Vision', 'run', 'verdicts']
 
-# %% ../../nbs/lib/studies/vision.ipynb #c4238bf7
+# %% ../../nbs/lib/studies/vision.ipynb #6c86c8ca
 import time
 
 import pandas as pd
@@ -17,9 +17,9 @@ from ..lab.errors import InputError
 from ..lab.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
 from ..lab.study import Records
-from ._curves import Learner, Selection, compare
-from ._gates import CLAIMS, judge_selection
-from ._labels import labelling
+from ..trials.claims import CLAIMS, judge_selection
+from ..trials.curves import Learner, Selection, compare
+from ..trials.labels import labelling
 from ..zoo.digits import Images
 from ..zoo.dinov2 import Classifier, encode
 from ..zoo.fashion import FASHION, read_fashion

@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['PUBLISHED', 'PUBLISHED_ANGLE', 'CLAIMS', 'MEASURES', 'DETECTORS', 'outcomes', 'curves', 'detection', 'stability',
-           'Claim', 'difference', 'judge', 'verdicts']
+           'Claim', 'difference', 'verdicts']
 
-# %% ../../../nbs/lib/studies/digits/gates.ipynb #11a373c6
+# %% ../../../nbs/lib/studies/digits/gates.ipynb #8b71044d
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...lab.estimates import Estimate, estimate
+from ...lab.estimates import Estimate, estimate, judge
 from ...lab.study import Records
 
 # %% ../../../nbs/lib/studies/digits/gates.ipynb #92f17cba
@@ -95,18 +95,11 @@ MEASURES = {
     "spectral_entropy": "spectral entropy, bits",
 }
 
-# %% ../../../nbs/lib/studies/digits/gates.ipynb #fa195366
+# %% ../../../nbs/lib/studies/digits/gates.ipynb #0e9dc361
 def difference(table: pd.DataFrame, claim: Claim) -> Estimate:
     """The paired difference that a claim is about, from `outcomes`."""
     rows = table[(table.arm == claim.arm) & (table.measure == claim.measure)].set_index("seed")
     return estimate(rows.value[rows.regime == claim.regime] - rows.value[rows.regime == claim.against])
-
-
-def judge(effect: Estimate, sign: float = 1) -> str:
-    """Whether an interval supports the claim that an effect has this sign."""
-    if not (effect.low > 0 or effect.high < 0):
-        return "unresolved" if effect.n else "not run"
-    return "supported" if effect.mean * sign > 0 else "contradicted"
 
 # %% ../../../nbs/lib/studies/digits/gates.ipynb #3da87e71
 DETECTORS = [("share", "share_random"), ("agreement", "loss"), ("agreement", "source_loss")]
