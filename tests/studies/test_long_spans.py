@@ -1,5 +1,8 @@
 import pytest
+from commands import ROOT
 
+from uws_crop.audit.advice import LONG_SPANS
+from uws_crop.lab.study import read_study
 from uws_crop.studies import long_spans
 
 LEVELS = {"opening_margin": 0.8, "middle_margin": 0.8, "fragment_lean": 0.0}
@@ -35,3 +38,10 @@ def test_the_study_at_toy_size(evidence, longest_fragment):
     assert len(records[ours][0]["result"]["lean_by_position"]) == longest_fragment
     verdicts = long_spans.verdicts(records)["verdict"]
     assert list(verdicts.index[verdicts != "not run"]) == [ours]
+
+
+def test_the_audits_advice_is_what_the_records_show():
+    outcome = long_spans.verdicts(read_study(long_spans, ROOT / "data/long-spans").records)["verdict"]
+    leaning = {arm.split("-")[0] for arm in outcome.index[outcome == "leans"]}
+    assert set(long_spans.WINDOW_ONLY) - leaning == {LONG_SPANS.policy}
+    assert (outcome["enough-throughout"], outcome["opening-throughout"]) == ("meets the goal", "loses margin")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .packings import PACKINGS
 
-# %% ../../nbs/lib/audit/advice.ipynb #425cd3bd
+# %% ../../nbs/lib/audit/advice.ipynb #6259e704
 class Advice(NamedTuple):
     """A policy, and the evidence for it."""
 
@@ -24,8 +24,9 @@ SHORT_SPANS = Advice(
 )
 LONG_SPANS = Advice(
     "opening",
-    "It pulls a long span when its start and at least half a window of it are in view, so it suits spans whose "
-    "evidence comes early.",
+    "In the long-spans study it alone taught no shortcut, whether the evidence came first or throughout. If every "
+    "part of a span shows its label, prefer `enough`, which anchors the middle too. Both were tested only at small "
+    "scale.",
 )
 LONG_SHARE = 0.05  # of any one label's spans: more than this over the window, and `whole` loses too many
 LITTLE_PULL = 0.5
