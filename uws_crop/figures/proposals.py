@@ -36,7 +36,7 @@ def cost_figure(costs: pd.DataFrame, keep: float) -> go.Figure:
     figure.update_annotations(font_size=13)
     return finish(figure, "What scoring may cost, and what it does", "arithmetic", "measured", note=note, height=600)
 
-# %% ../../nbs/lib/figures/proposals.ipynb #7395e9cb
+# %% ../../nbs/lib/figures/proposals.ipynb #468ad63e
 def sweep_figure(sweep: pd.DataFrame, tolerance: float) -> go.Figure:
     """Each `penalty`'s mean `rank` and `accuracy`, a panel for each `target`. `tolerance` is the accuracy allowed."""
     targets = sweep.groupby("target", sort=False)
@@ -49,7 +49,9 @@ def sweep_figure(sweep: pd.DataFrame, tolerance: float) -> go.Figure:
         trace.update(error_x=error_bars(ranks), error_y=error_bars(accuracies), line_color=BLUE, showlegend=False)
         names = [f" λ = {penalty:g}" for penalty, _ in runs]
         ends = [name if name in (names[0], names[-1]) else "" for name in names]
-        trace.update(mode="lines+markers+text", text=ends, hovertext=names, textposition="bottom right")
+        trace.update(
+            mode="lines+markers+text", text=ends, hovertext=names, textposition="bottom right", cliponaxis=False
+        )
         figure.add_trace(trace, row=1, col=column)
         corner = {"x0": min(0, rows["rank"].min()) - 1, "x1": 0, "y0": tolerance, "y1": 3}
         figure.add_shape(type="rect", fillcolor=GREEN, opacity=0.25, line_width=0, row=1, col=column, **corner)
