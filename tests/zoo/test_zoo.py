@@ -106,7 +106,11 @@ def test_loaders_name_the_package_that_is_missing(tmp_path, monkeypatch):
 IMAGES = gzip.compress(struct.pack(">4I", 0x803, 2, 1, 1) + bytes(2))
 
 
-@pytest.mark.parametrize("content", [b"", b"<html>", IMAGES[:-9], gzip.compress(gzip.decompress(IMAGES)[:-1]), IMAGES])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"<html>", IMAGES[:-9], gzip.compress(gzip.decompress(IMAGES)[:-1]), IMAGES],
+    ids=["empty", "a page", "cut after zipping", "cut before zipping", "fewer than the labels"],
+)
 def test_damaged_fashion_files_are_refused(content, tmp_path):
     (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(content)
     (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(struct.pack(">2I", 0x801, 3) + bytes(3)))
