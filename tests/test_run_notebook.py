@@ -70,7 +70,7 @@ def test_in_a_terminal_with_piped_input_after_kills_and_after_an_edit(project):
     assert (project / "broken/weights.safetensors").read_bytes() == (folder / "weights.safetensors").read_bytes()
 
     for path in (project / "nbs/lib/anchor.ipynb", project / "uws_crop/anchor.py"):
-        path.write_text(path.read_text().replace("pooled = -tau *", "pooled = -9 * tau *"))
+        path.write_text(path.read_text().replace("(-tau * (", "(-9 * tau * ("))
         if path.suffix == ".ipynb":
             assert "make export" in run(project, COMMAND, status=1)
     run(project, COMMAND)
