@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['arms', 'seeds', 'LAYER', 'Update', 'PREDICTIONS', 'Diverse', 'along_the_mean', 'run', 'shared', 'verdicts']
 
-# %% ../../nbs/lib/studies/diverse.ipynb #c0662cdc
+# %% ../../nbs/lib/studies/diverse.ipynb #0682c5c7
 import time
 import warnings
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ from ..lab.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
 from ..lab.study import Records
 from ..subspace import explained_variance, fit_basis, leave_one_out
+from ..subspace.kinship import UNRELATED
 from ..trials.claims import CLAIMS, Predictions, judge_selection
 from ..trials.curves import Learner, Selection, compare
 from ..trials.labels import labelling
@@ -76,7 +77,7 @@ def along_the_mean(updates: Tensor) -> float:
     """The percentage of a held-out row's energy that lies along the mean of the other rows, on average."""
     return 100 * float(torch.cosine_similarity(updates, updates.sum(0) - updates).square().mean())
 
-# %% ../../nbs/lib/studies/diverse.ipynb #85572fd0
+# %% ../../nbs/lib/studies/diverse.ipynb #f80e9773
 def run(config: Diverse) -> Record:
     """Train the sources and their scrambled twins, measure what they share, and select with their basis."""
     began, draws = time.perf_counter(), torch.Generator().manual_seed(config.seed)
@@ -92,7 +93,7 @@ def run(config: Diverse) -> Record:
         updates.append(update)
         scrambled.append(_update(origin, mixed_up, config)[1])
     with warnings.catch_warnings():  # `score` warns against sources from another start, which is what we test
-        warnings.filterwarnings("ignore", "The model's hidden units do not line up")
+        warnings.filterwarnings("ignore", UNRELATED)
         result = compare(task, sources, None, config)
     zero = {LAYER: torch.zeros_like(updates[0][LAYER])}
     result["shared"] = list(_shared(updates, scrambled, zero, config))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['arms', 'seeds', 'REGIMES', 'SUSPICION', 'Digits', 'Setting', 'run']
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #085738e0
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #aae5364e
 import copy
 import time
+import warnings
 from collections.abc import Iterator
 from itertools import pairwise, repeat
 from typing import Any, Self
@@ -35,6 +36,7 @@ from uws_crop.subspace import (
     spectral_entropy,
     summarise_stability,
 )
+from ...subspace.kinship import UNRELATED
 from ...zoo.digits import Images, split_digits
 from ...zoo.mlp import Batch, accuracy, losses, mlp, shuffled, train
 
@@ -171,7 +173,7 @@ def _regime(setting: Setting, student: nn.Module, scores: pd.DataFrame, action: 
     }
     return {"final": final, "curve": [[step * config.batch, *each.values()] for step, each in curve.items()]}
 
-# %% ../../../nbs/lib/studies/digits/experiment.ipynb #50f3d1f8
+# %% ../../../nbs/lib/studies/digits/experiment.ipynb #d5bdb71d
 def _detection(setting: Setting) -> Iterator[dict[str, Any]]:
     for start, weights in ("same", setting.start), ("other", setting.other_start):
         model = copy.deepcopy(weights)
@@ -179,7 +181,9 @@ def _detection(setting: Setting) -> Iterator[dict[str, Any]]:
         batches = shuffled(torch.arange(len(setting.wrong)), setting.config.batch, setting.warm_up_order)
         for done, step in pairwise([0, *sorted(setting.config.checkpoints)]):
             train(model, optimiser, setting.pool, batches, step - done)
-            scores = setting.scores(model)
+            with warnings.catch_warnings():  # `score` warns against another start, which is what we test
+                warnings.filterwarnings("ignore", UNRELATED)
+                scores = setting.scores(model)
             for name, sign in SUSPICION.items():
                 suspicion = (sign * scores[name]).rank(na_option="bottom")  # NaN is dropped first, as in `select`
                 yield {"start": start, "step": step, "score": name, "auroc": roc_auc_score(setting.wrong, suspicion)}
