@@ -17,13 +17,21 @@ website:
       - { text: Library, href: nbs/lib/tape.ipynb }
   sidebar:
     - title: Results
-      contents: "nbs/results/*.ipynb"
+      contents:
+        - section: Crop
+          contents: [nbs/results/crop.ipynb, nbs/results/long-spans.ipynb, nbs/results/text.ipynb]
+        - section: Subspace
+          contents: [nbs/results/digits.ipynb, nbs/results/planted.ipynb, nbs/results/models.ipynb, nbs/results/proposals.ipynb]
+        - nbs/results/fragments.ipynb
     - title: Manual
       contents:
         - docs/notebooks.md
         - docs/crop.md
+        - docs/corpus.md
+        - docs/training.md
         - docs/subspace.md
         - docs/scores.md
+        - docs/proposals.md
         - docs/filter.md
         - docs/clusters.md
         - docs/formats.md
@@ -38,7 +46,8 @@ website:
         - section: Crop
           contents:
             - nbs/lib/tape.ipynb
-            - nbs/lib/grammars/colours.ipynb
+            - { section: Grammars, contents: "nbs/lib/grammars/*" }
+            - nbs/lib/packing.ipynb
             - nbs/lib/sampler.ipynb
             - nbs/lib/policies.ipynb
             - nbs/lib/anchor.ipynb
@@ -48,12 +57,17 @@ website:
             - { section: Probes, contents: "nbs/lib/probes/*" }
             - nbs/lib/runs.ipynb
             - nbs/lib/run_folder.ipynb
+        - { section: Your corpus, contents: "nbs/lib/corpus/*" }
+        - { section: The audit, contents: "nbs/lib/audit/*" }
+        - { section: Your model, contents: "nbs/lib/anchoring/*" }
         - { section: Subspace, contents: "nbs/lib/subspace/**" }
         - { section: The filter job, contents: "nbs/lib/filtering/*" }
         - { section: Studies, contents: "nbs/lib/studies/**" }
+        - { section: Trials of selection, contents: "nbs/lib/trials/*" }
         - { section: Data and models, contents: "nbs/lib/zoo/*" }
         - { section: Figures, contents: "nbs/lib/figures/*" }
         - { section: Lab, contents: "nbs/lib/lab/*" }
+        - nbs/lib/command.ipynb
 
 format:
   html:

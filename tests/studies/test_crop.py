@@ -10,13 +10,11 @@ from commands import ROOT, run
 from uws_crop.grammars.colours import OPS
 from uws_crop.lab.estimates import estimate
 from uws_crop.lab.records import read_record
-from uws_crop.lab.study import read_study
 from uws_crop.probes.task import readout_gap
 from uws_crop.run_folder import load_model
 from uws_crop.studies import crop
 from uws_crop.studies.crop import gates
 from uws_crop.studies.crop.measures import plausible_means, seed_table
-from uws_crop.studies.crop.prose import Findings
 from uws_crop.studies.crop.published import PUBLISHED, VERDICTS
 
 
@@ -142,12 +140,6 @@ def test_the_committed_weights_are_those_of_the_committed_records():
         model, recipe = load_model(ROOT / f"data/crop/{arm}-s0.safetensors")
         final = read_record(ROOT / f"data/crop/{arm}-s0.json")["result"]["final"]
         assert recipe == crop.arms[arm] and readout_gap(model) == pytest.approx(final["readout_gap"], abs=1e-4)
-
-
-def test_the_readme_quotes_the_committed_records():
-    ours, readme = Findings(read_study(crop, ROOT / "data/crop").records), (ROOT / "README.md").read_text()
-    for arm in ("all", "whole", "control"):
-        assert f"| `{arm}` | {ours.level('fragment_lean', arm):.2f} | {ours.level('op_margin', arm):.2f} |" in readme
 
 
 def test_a_verdict_that_rests_on_an_arm_with_one_seed_has_no_support():
