@@ -20,8 +20,8 @@ export: $(VENV)  ## write uws_crop/ from nbs/lib
 site: $(VENV)  ## render the website into _site/
 	website/build
 
-benchmark: $(VENV)  ## the training step beside textbook PyTorch
-	.venv/bin/python benchmarks/step.py
+benchmark: $(VENV)  ## time every feature; PARTS="step scores" chooses some
+	@.venv/bin/python benchmarks/wide.py $(PARTS)
 
 lint: $(VENV)
 	.venv/bin/ruff check

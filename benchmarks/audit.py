@@ -2,36 +2,31 @@
 
     python benchmarks/audit.py [--megabytes 100] [--tokenizer openai-community/gpt2] [--kinds spans documents]
 
-The text is Debian's fortunes, shuffled. Each measurement has a process of its own, for its peak memory.
+The text is Debian's fortunes, shuffled. Each measurement has a process of its own.
 """
 
 import argparse
 import json
-import multiprocessing
 import random
-import re
-import resource
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from measure import apart, notebook
 
 from uws_crop.audit import audit
 from uws_crop.corpus import read_corpus
 from uws_crop.corpus.tokenizers import find_tokenizer
 from uws_crop.lab.pretrained import pretrained_tokenizer
+from uws_crop.zoo.fortunes import read_fortunes
 
-NOTEBOOK, FORTUNES = Path(__file__).parents[1] / "nbs/audit.ipynb", Path("/usr/share/games/fortunes")
 WINDOWS = 128, 512, 8192, 131072
 
 
 def write_corpus(path: Path, kind: str, megabytes: float) -> None:
     """`documents`: one labelled fortune a row. `spans`: up to 40 a row, each of them a span with evidence."""
-    files = sorted(file.with_suffix("") for file in FORTUNES.glob("*.dat"))
-    texts = [(file.name, text) for file in files for text in re.split(r"\n%\n", file.read_text()) if text.strip()]
+    texts = [(topic, text) for topic, each in read_fortunes().items() for text in each]
     rng, size = random.Random(0), 0
     with path.open("w") as file:
         while size < megabytes * 1e6:
@@ -62,24 +57,13 @@ def tokenizer_alone(path: Path, name: str) -> float:
     return sum(timed(lambda batch=batch: own(batch, verbose=False)) for batch in batches)
 
 
-def library(path: Path, name: str) -> tuple[float, list[float], float]:
-    """Seconds to read, seconds to audit at each window, and peak gigabytes."""
+def library(path: Path, name: str) -> tuple[float, list[float]]:
+    """Seconds to read, and seconds to audit at each window."""
     tokenizer, start = find_tokenizer(name), time.perf_counter()
     corpus = read_corpus(path, tokenizer)
     reading = time.perf_counter() - start
     audits = [timed(lambda window=window: audit(corpus, window)) for window in WINDOWS]
-    return reading, audits, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-
-
-def notebook(path: Path, name: str) -> float:
-    options = ["-p", "corpus", path, "-p", "tokenizer", name, "-p", "out", path.with_suffix("")]
-    command = [sys.executable, "-m", "papermill", NOTEBOOK, *options]
-    return timed(lambda: subprocess.run(command, check=True, stderr=subprocess.DEVNULL))
-
-
-def apart(function: Callable, *arguments: object):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    return reading, audits
 
 
 def main() -> None:
@@ -89,18 +73,17 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", default=["spans", "documents"], choices=["spans", "documents"])
     options = parser.parse_args()
     sizes = ", ".join(f"{window:,}" for window in WINDOWS)
-    print(f"| labels on | tokenizer | library | tokenizing script | notebook | memory | counting at {sizes} |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(f"| labels on | tokenizer alone | library | `audit.ipynb` | its peak memory | counting at {sizes} |")
+    print("|---|--:|--:|--:|--:|--:|")
     with TemporaryDirectory() as folder:
         for kind in options.kinds:
             write_corpus(path := Path(folder, f"{kind}.jsonl"), kind, options.megabytes)
-            start = time.perf_counter()
             alone = apart(tokenizer_alone, path, options.tokenizer)
-            script = time.perf_counter() - start  # with the imports and the reading, like the notebook
-            reading, audits, peak = apart(library, path, options.tokenizer)
-            pairs = (alone, reading + audits[WINDOWS.index(512)]), (script, notebook(path, options.tokenizer))
-            cells = [f"{peer:.1f} s | {own:.1f} s ({own / peer:.2f}×)" for peer, own in pairs] + [f"{peak:.2f} GB"]
-            print(f"| {kind} | {' | '.join(cells)} | {', '.join(f'{each:.1f}' for each in audits)} s |", flush=True)
+            reading, audits = apart(library, path, options.tokenizer)
+            command = notebook("audit", corpus=path, tokenizer=options.tokenizer, out=path.with_suffix(""))
+            own = [f"{each:.1f} s ({each / alone:.2f}×)" for each in (reading + audits[1], command.seconds)]
+            counting = ", ".join(f"{each:.1f}" for each in audits)
+            print(f"| {kind} | {alone:.1f} s | {' | '.join(own)} | {command.bytes / 1e9:.2f} GB | {counting} s |")
 
 
 if __name__ == "__main__":

@@ -8,16 +8,14 @@ Each fit runs in a process of its own, on one thread. All the cases together nee
 
 import json
 import math
-import multiprocessing
-import resource
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from measure import apart, peak_bytes
 from safetensors.torch import load_file, save_file
 
 from uws_crop.subspace import fit_basis
@@ -126,17 +124,10 @@ def plain(case, paths):
 
 def measure(fit, case, paths):
     """CPU seconds, the process's peak GB (PyTorch and mapped files included), and the GB of the result."""
-    torch.set_num_threads(1)
     start = time.process_time()
     result = fit(case, paths)
     seconds = time.process_time() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return seconds, peak / 1e9, sum(tensor.nbytes for tensor in result) / 1e9
-
-
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    return seconds, peak_bytes() / 1e9, sum(tensor.nbytes for tensor in result) / 1e9
 
 
 def main(wanted):

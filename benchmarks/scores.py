@@ -8,14 +8,11 @@ The median leaves out the two single-example forward passes with which `score` c
 """
 
 import itertools
-import multiprocessing
-import resource
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +20,7 @@ import numpy as np
 import opacus
 import torch
 import torch.nn.functional as F
+from measure import apart, peak_bytes
 from torch import Tensor, nn
 
 from uws_crop.subspace.basis import Basis, Kind
@@ -88,6 +86,17 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Tensor]]] = {
     "small transformer": (Transformer, lambda size: torch.randint(1000, (size, 32))),
     "convolution-only CNN": (convolution_only, lambda size: torch.randn(size, 3, 32, 32)),
     "distilgpt2": (distilgpt2, lambda size: torch.randint(50257, (size, 128))),
+}
+UNTUNED: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Tensor]]] = {  # for wide.py
+    "MLP 300-2048-10": (
+        lambda: nn.Sequential(nn.Linear(300, 2048), nn.GELU(), nn.Linear(2048, 10)),
+        lambda size: torch.randn(size, 300),
+    ),
+    "CNN of 24 and 96 channels": (
+        lambda: nn.Sequential(*convolutions(3, 24, 96), nn.Flatten(), nn.Linear(2400, 10)),
+        lambda size: torch.randn(size, 3, 20, 20),
+    ),
+    "transformer of width 192": (partial(Transformer, 192), lambda size: torch.randint(1000, (size, 24))),
 }
 
 
@@ -192,9 +201,8 @@ class Result(NamedTuple):
 
 def run(contender: Callable[..., Iterator[Tensor]], name: str, kind: Kind, size: int) -> Result:
     warnings.simplefilter("ignore")  # Opacus's, about its own hooks
-    torch.set_num_threads(1)
     torch.manual_seed(0)
-    build, draw = MODELS[name]
+    build, draw = (MODELS | UNTUNED)[name]
     model = build()
     basis = random_basis(model, kind, within=".h." if name == "distilgpt2" else "")
     times: list[float] = []
@@ -208,17 +216,9 @@ def run(contender: Callable[..., Iterator[Tensor]], name: str, kind: Kind, size:
             yield batch
             times.append(time.process_time() - start)
 
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     scores = torch.cat(list(contender(model, basis, batches())))
-    risen = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return Result(statistics.median(times[1:]), risen / 2 ** (20 if sys.platform == "darwin" else 10), scores.numpy())
-
-
-def apart(*arguments: Any) -> Result:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["opacus", "pandas", "torch._dynamo"])
-    with ProcessPoolExecutor(1, context) as process:
-        return process.submit(run, *arguments).result()
+    return Result(statistics.median(times[1:]), (peak_bytes() - before) / 2**20, scores.numpy())
 
 
 def row(*cells: object) -> None:
@@ -226,24 +226,32 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, shown)), "|", flush=True)
 
 
+def contest(name: str, kind: Kind, size: int) -> tuple[Result, dict[str, Result]]:
+    """Our result and each peer's, after checking that they agree."""
+    contenders = {"`vmap(grad)`": by_vmap, "Opacus": by_opacus, "loop": by_loop}
+    ours = apart(run, by_score, name, kind, size)
+    peers = {label: apart(run, contender, name, kind, size) for label, contender in contenders.items()}
+    for peer in peers.values():  # a rounding error can flip a ReLU, so a rare example may differ
+        assert np.isclose(ours.scores[: 2 * size], peer.scores[: 2 * size], 1e-3, 1e-6).mean() > 0.98
+    return ours, peers
+
+
 def against_peers(names: list[str]) -> None:
     row("model", "basis", "batch", "`score`", "`vmap(grad)`", "Opacus", "loop", "speed-up over the fastest")
     row(*["---"] * 8)
     for name, kind, size in itertools.product(names, RANKS, (32, 256)):
-        ours, *peers = (apart(contender, name, kind, size) for contender in (by_score, by_vmap, by_opacus, by_loop))
-        for peer in peers:  # a rounding error can flip a ReLU, so a rare example may differ
-            assert np.isclose(ours.scores[: 2 * size], peer.scores[: 2 * size], 1e-3, 1e-6).mean() > 0.98
-        ratio = min(peer.seconds for peer in peers) / ours.seconds
-        row(name, f"{kind}, rank {RANKS[kind]}", size, ours, *peers, f"**{ratio:.1f}×**")
+        ours, peers = contest(name, kind, size)
+        ratio = min(peer.seconds for peer in peers.values()) / ours.seconds
+        row(name, f"{kind}, rank {RANKS[kind]}", size, ours, *peers.values(), f"**{ratio:.1f}×**")
 
 
 def against_training() -> None:
-    ours = apart(partial(by_score, loss_fn=next_token), "distilgpt2", "feature", 4)
+    ours = apart(run, partial(by_score, loss_fn=next_token), "distilgpt2", "feature", 4)
     row("distilgpt2, 4 × 128 tokens, rank-16 feature basis over its blocks", "cost", "`score` takes")
     row(*["---"] * 3)
     row("`score`", ours, "")
     for label, whole in ("training step, with dropout and fused AdamW", True), ("forward and backward alone", False):
-        step = apart(partial(training, whole=whole), "distilgpt2", "feature", 4)
+        step = apart(run, partial(training, whole=whole), "distilgpt2", "feature", 4)
         row(label, step, f"**{ours.seconds / step.seconds:.2f}** of it")
 
 

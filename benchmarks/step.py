@@ -6,7 +6,6 @@ Each timing has a process of its own: interleaved in one, the yardstick runs slo
 """
 
 import argparse
-import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from measure import apart
 
 from uws_crop.lab.device import has_bfloat16
 from uws_crop.lab.settings import Settings
@@ -23,8 +23,9 @@ from uws_crop.recipe import Recipe
 from uws_crop.train import Trainer
 
 
-def yardstick_ms(threads: int = 1, window: int = 64, device: str = "cpu") -> float:
-    options = ["--threads", str(threads), "--window", str(window), "--device", device]
+def yardstick_ms(recipe: Recipe, threads: int = 1, device: str = "cpu", steps: int = 30) -> float:
+    settings = recipe.model_dump(include={"window", "width", "depth"}) | {"threads": threads, "steps": steps}
+    options = [f"--{name}={value}" for name, value in (settings | {"device": device}).items()]
     return float(subprocess.check_output([sys.executable, Path(__file__).with_name("yardstick.py"), *options]))
 
 
@@ -39,7 +40,6 @@ def median_seconds(function: Callable[[], torch.Tensor], repeats: int) -> float:
 
 def measure(precision: str, window: int, device: str) -> tuple[float, float, float]:
     """Milliseconds a step, the GFLOP/s of its weight products, and the GFLOP/s of one large product."""
-    torch.set_num_threads(1)
     recipe, engine = Recipe(window=window), choose_engine(Settings(precision=precision, device=device))
     trainer = Trainer(recipe, engine)
     step = median_seconds(trainer.step, 60)
@@ -57,9 +57,8 @@ def main() -> None:
     args = parser.parse_args()
     print("| products | step | yardstick | ratio | product peak | share of it |\n|---|--:|--:|--:|--:|--:|")
     for precision in ["bfloat16"] * has_bfloat16(torch.device(args.device)) + ["float32"]:
-        textbook = yardstick_ms(1, args.window, args.device)
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            ours, achieved, peak = pool.apply(measure, (precision, args.window, args.device))
+        textbook = yardstick_ms(Recipe(window=args.window), device=args.device)
+        ours, achieved, peak = apart(measure, precision, args.window, args.device)
         times = f"{ours:.1f} ms | {textbook:.1f} ms | {textbook / ours:.1f}×"
         print(f"| {precision} | {times} | {peak:.0f} GFLOP/s | {achieved / peak:.0%} |")
 

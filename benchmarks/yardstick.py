@@ -1,7 +1,7 @@
 """The speed baseline: one training step of the crop recipe in textbook PyTorch.
 
 Eager mode, float32, batch-first layout, `torch.optim.Adam`.
-`python yardstick.py [--threads N] [--window W]` prints the median milliseconds per step.
+`python yardstick.py [--threads N] [--window W] [--width D] [--depth L]` prints the median milliseconds per step.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-WIDTH, LAYERS, HEADS, HIDDEN, VOCAB, LINE = 64, 4, 8, 256, 256, 6
+HEAD, VOCAB, LINE = 8, 256, 6
 
 
 def unit(x: Tensor, dim: int = -1) -> Tensor:
@@ -29,32 +29,34 @@ def rotate(x: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int, depth: int) -> None:
         super().__init__()
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.up = nn.Linear(WIDTH, HIDDEN, bias=False)
-        self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
-        self.s_qk = nn.Parameter(torch.tensor(1 / 8))
+        self.gain, self.share = width**0.5, 1 / depth
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+        self.s_qk = nn.Parameter(torch.tensor(1 / self.gain))
         self.s_u = nn.Parameter(torch.tensor(1.0))
 
     def forward(self, h: Tensor) -> Tensor:
         batch, length, _ = h.shape
-        q, k, v = self.qkv(h).view(batch, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
-        q = unit(rotate(q)) * (self.s_qk * 8 * 8**0.5)
+        q, k, v = self.qkv(h).view(batch, length, 3, -1, HEAD).permute(2, 0, 3, 1, 4)
+        q = unit(rotate(q)) * (self.s_qk * self.gain * HEAD**0.5)
         future = torch.full((length, length), -torch.inf, device=h.device).triu(1)
         mixed = (q @ unit(rotate(k)).mT + future).softmax(-1) @ v
-        h = unit(h.lerp(unit(self.out(mixed.transpose(1, 2).reshape_as(h))), 1 / LAYERS))
-        return unit(h.lerp(unit(self.down(F.gelu(self.up(h) * (self.s_u * 8)))), 1 / LAYERS))
+        h = unit(h.lerp(unit(self.out(mixed.transpose(1, 2).reshape_as(h))), self.share))
+        return unit(h.lerp(unit(self.down(F.gelu(self.up(h) * (self.s_u * self.gain)))), self.share))
 
 
 class Model(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 64, depth: int = 4) -> None:
         super().__init__()
-        self.embedding = nn.Parameter(torch.rand(VOCAB, WIDTH) - 0.5)
+        self.gain = width**0.5
+        self.embedding = nn.Parameter(torch.rand(VOCAB, width) - 0.5)
         self.readout = nn.Parameter(self.embedding.detach().clone())
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.s_z = nn.Parameter(torch.tensor(1 / 8))
+        self.blocks = nn.ModuleList(Block(width, depth) for _ in range(depth))
+        self.s_z = nn.Parameter(torch.tensor(1 / self.gain))
         self.renormalise()
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +64,7 @@ class Model(nn.Module):
         states = [unit(F.embedding(tokens, self.embedding))]
         for block in self.blocks:
             states.append(block(states[-1]))
-        return torch.stack([h[..., 0] for h in states]), states[-1] @ self.readout.T * (self.s_z * 8)
+        return torch.stack([h[..., 0] for h in states]), states[-1] @ self.readout.T * (self.s_z * self.gain)
 
     @torch.no_grad()
     def renormalise(self) -> None:
@@ -100,11 +102,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--window", type=int, default=64)
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    model = Model().to(args.device)
+    model = Model(args.width, args.depth).to(args.device)
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-3, betas=(0.9, 0.95))
     pool = (torch.arange(4096, device=args.device) < LINE)[None]
     weight = torch.ones(1, device=args.device)
