@@ -71,6 +71,7 @@ website:
 
 format:
   html:
+    from: markdown+gfm_auto_identifiers  # so that a link to a heading works here as it does on GitHub
     theme: default
     css: website/style.css
     toc: true

@@ -11,7 +11,7 @@ from IPython.display import Markdown, display
 
 from .study import Survey
 
-# %% ../../nbs/lib/lab/prose.ipynb #c4c31a3f
+# %% ../../nbs/lib/lab/prose.ipynb #6e11547d
 def write(text: str) -> None:
     """Show Markdown, if there is any."""
     if text:
@@ -26,7 +26,7 @@ def listing(names: list[str], empty: str = "none") -> str:
 def markdown_table(table: pd.DataFrame) -> str:
     """A table without its index. Pandoc shares out the width by the dashes, so they follow the cells' lengths."""
     cells = table.fillna("").astype(str)
-    dashes = ["-" * (8 + min(max(map(len, cells[name]), default=0), 40)) for name in cells]
+    dashes = ["-" * (8 + min(max(map(len, cells[name]), default=0), 80)) for name in cells]
     return "\n".join(f"| {' | '.join(row)} |" for row in [list(cells), dashes, *cells.to_numpy()])
 
 
