@@ -34,7 +34,8 @@ def as_html(figure: Json) -> str:
     layout = figure["layout"]
     title = layout.pop("title", {})
     caption = f"<p><b>{title.get('text', '')}</b><br><small>{title.get('subtitle', {}).get('text', '')}</small></p>"
-    layout["margin"] = layout.get("margin", {}) | {"t": 30}
+    margin = layout.setdefault("margin", {})
+    margin["t"] = max(margin.get("t", 0) - 70, 30)  # less the room that the title took
     narrow = "xaxis2" not in layout and {trace["type"] for trace in figure["data"]} == {"scatter"}
     holder = f'<div style="height: {layout.pop("height", 450) - 60}px; min-width: {300 if narrow else 640}px"></div>'
     inert = json.dumps(figure).replace("<", "\\u003c")
