@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import uws_crop.corpus
 from uws_crop.corpus import make_corpus
+from uws_crop.corpus.tokenizers import _IS_SPACE
 from uws_crop.lab.errors import InputError
 
 PIECES = ["tea", "café", "cafe\u0301", "🙂", "👩‍🔬", "漢字", "ﬁ", " ", "  ", "\r\n", "\n", "\u00a0", ".", "\x00"]
@@ -115,3 +117,8 @@ def test_a_saved_truncation_neither_applies_nor_is_disturbed(tmp_path):
 def test_a_tokenizer_with_no_offsets_is_refused():
     with pytest.raises(InputError, match="does not say where its tokens are"):
         make_corpus([{"text": "tea", "label": "x"}], ByT5Tokenizer())
+
+
+def test_the_table_of_spaces_is_pythons():
+    codes = np.arange(0x110000)
+    assert _IS_SPACE.take(codes, mode="clip").tolist() == [chr(code).isspace() for code in codes.tolist()]

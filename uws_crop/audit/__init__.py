@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['MOST_LABELS', 'LONGEST_WINDOW', 'Windowing', 'audit']
 
-# %% ../../nbs/lib/audit/index.ipynb #234377bf
+# %% ../../nbs/lib/audit/index.ipynb #443b948f
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Annotated, Any
 
 import numpy as np
@@ -87,7 +89,7 @@ def _refuse_labels(corpus: Corpus) -> None:
             "Check `label_column`, or merge the rare ones."
         )
 
-# %% ../../nbs/lib/audit/index.ipynb #4d7b942c
+# %% ../../nbs/lib/audit/index.ipynb #2130f41c
 def audit(
     corpus: Corpus, window: int = 512, packing: str = "random", windows: Iterable[int] | None = None
 ) -> dict[str, Any]:
@@ -98,14 +100,18 @@ def audit(
     asked = Windowing(window=window, packing=packing, windows=windows)
     _refuse_labels(corpus)
     packer, facts, packings, curve = Packer(corpus), _describe(corpus, asked.window), {}, []
-    for name in PACKINGS:
-        for size in asked.curve():
-            packed = packer.pack(name, size)
-            counted = tally(corpus, packed)
-            curve.append({"packing": name, "window": size, **_figures(packed, counted)})
+
+    def count(job: tuple[str, int]) -> tuple[dict[str, Any], Tally]:
+        packed = packer.pack(*job)
+        return _figures(packed, counted := tally(corpus, packed)), counted
+
+    jobs = list(product(PACKINGS, asked.curve()))
+    with ThreadPoolExecutor(2) as pool:  # more would hold more memory
+        for (name, size), (figures, counted) in zip(jobs, pool.map(count, jobs), strict=True):
+            curve.append({"packing": name, "window": size, **figures})
             if size == asked.window:
                 labels = {label: counted.figures(i) for i, label in enumerate(corpus.labels)}
-                packings[name] = _figures(packed, counted) | {"labels": labels}
+                packings[name] = figures | {"labels": labels}
     return {
         "window": asked.window,
         "packing": packing,

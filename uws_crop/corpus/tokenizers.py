@@ -65,10 +65,13 @@ class Bytes:
     def digest(self) -> str:
         return "bytes"
 
-# %% ../../nbs/lib/corpus/tokenizers.ipynb #6cab3c20
+# %% ../../nbs/lib/corpus/tokenizers.ipynb #b900d058
+_IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 is the last space
+
+
 def _token_ranges(text: str, opens: np.ndarray, closes: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """The tokens in each range of characters, given where each token opens and closes."""
-    spaces = np.flatnonzero(np.strings.isspace(np.frombuffer(text.encode("utf-32-le"), "<U1")))
+    spaces = np.flatnonzero(_IS_SPACE.take(np.frombuffer(text.encode("utf-32-le"), "<u4"), mode="clip"))
     start, end = ranges[:, 0], ranges[:, 1]
 
     def blank(low: np.ndarray, high: np.ndarray) -> np.ndarray:
