@@ -6,15 +6,17 @@
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PURPLE', 'SKY', 'GREY', 'INK', 'PALETTE', 'Evidence', 'finish', 'show',
            'error_bars']
 
-# %% ../../nbs/lib/figures/style.ipynb #9854e4ef
+# %% ../../nbs/lib/figures/style.ipynb #eb9cc4bb
+import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import plotly.graph_objects as go
+from IPython.display import display
 
 from ..lab.estimates import Estimate
 
-# %% ../../nbs/lib/figures/style.ipynb #f4897950
+# %% ../../nbs/lib/figures/style.ipynb #55da2751
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 GREY, INK = "#8A8F98", "#1F2328"
 PALETTE = [BLUE, RED, GREEN, ORANGE, PURPLE, SKY, GREY]
@@ -50,7 +52,8 @@ def finish(figure: go.Figure, title: str, *evidence: Evidence, note: str = "", h
 
 def show(figure: go.Figure) -> None:
     """Display a figure as bare Plotly JSON, which JupyterLab and the site draw with their own copy of plotly.js."""
-    figure.show(renderer="plotly_mimetype")
+    # `figure.show` would import nbformat, which takes over a second.
+    display({"application/vnd.plotly.v1+json": json.loads(figure.to_json())}, raw=True)
 
 
 def error_bars(estimates: Sequence[Estimate]) -> dict[str, Any]:
