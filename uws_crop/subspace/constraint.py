@@ -18,7 +18,7 @@ from ..lab.errors import InputError
 from .basis import Basis, project
 from .names import listed, named_parameters
 
-# %% ../../nbs/lib/subspace/constraint.ipynb #cae4d513
+# %% ../../nbs/lib/subspace/constraint.ipynb #37483128
 def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: float = 1.0) -> Optimizer:
     """Make each `optimiser.step()` undo the fraction `strength` of its part outside the basis. Returns the optimiser.
 
@@ -50,7 +50,8 @@ def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: fl
         loss = free_step(*args, **kwargs)
         with torch.no_grad():
             for parameter, start in before.items():
-                parameter.lerp_(project(parameter - start, factors[parameter]).add_(start), strength)
+                back = start.sub_(parameter)
+                parameter.add_(back.sub_(project(back, factors[parameter])), alpha=strength)
         return loss
 
     vars(step)["constrained"] = True

@@ -18,7 +18,7 @@ from .names import listed
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/lib/subspace/selection.ipynb #7765f40f
+# %% ../../nbs/lib/subspace/selection.ipynb #0aec01cf
 def _column(scores: "pd.DataFrame", name: str) -> "pd.Series":
     if name not in scores:
         raise InputError(f"The scores have no column `{name}`. They have {listed(scores.columns, 12)}.")
@@ -33,7 +33,7 @@ def _group_codes(scores: "pd.DataFrame", groups: Any) -> np.ndarray:
     if isinstance(groups, str):
         groups = _column(scores, groups)
     labels = pd.Series(groups.tolist() if isinstance(groups, Tensor | np.ndarray) else groups)
-    if len(labels) != len(scores) or not all(map(pd.api.types.is_hashable, labels)):
+    if len(labels) != len(scores) or (labels.dtype == object and not all(map(pd.api.types.is_hashable, labels))):
         raise InputError(
             f"`groups` must hold one label for each of the {len(scores)} rows; it holds {len(labels)} items."
         )
