@@ -28,6 +28,7 @@ def test_the_crop_figures():
     ours = Findings(survey("crop").records)
     for arm in ("all", "whole", "control"):
         assert f"| `{arm}` | {ours.level('fragment_lean', arm):.2f} | {ours.level('op_margin', arm):.2f} |" in README
+    assert ours.reproduction().value_counts().to_dict() == {"reproduces": 2, "too noisy to call": 4}
     lean = text.gates.measures(survey("text").records).fragment_lean.groupby("arm").mean()
     assert f"lean {lean['all']:.2f} under `all`, and {lean['whole']:.2f} under `whole`" in README
 
