@@ -57,7 +57,7 @@ def complete(arguments: list[str]) -> list[str]:
         arguments.insert(places[0] + 1, os.devnull)  # at the end, it could be taken for a forgotten value
     return ["--engine", "uws-crop", "--no-progress-bar", "--log-level", "ERROR", *arguments]
 
-# %% ../../nbs/lib/lab/hook.ipynb #ed102037
+# %% ../../nbs/lib/lab/hook.ipynb #10739d03
 _CARRIES_ON = "The same command carries on from what was saved."
 
 
@@ -96,6 +96,8 @@ class Engine:
             refuse_unknown("parameter", given, declared)
             # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
             kernel = ["--log-level=CRITICAL", "--IPKernelApp.capture_fd_output=False"]
+            # Now and then ipykernel exits with a task pending, and asyncio would report it on the terminal.
+            kernel += ["-c", "__import__('logging').getLogger('asyncio').setLevel('CRITICAL')"]
             quiet = {"extra_arguments": kernel, "coalesce_streams": True}
             executed = _usual_engine().execute_notebook(nb, kernel_name, **options, **quiet)
             return _conclude(executed, Path(options["input_path"]).name)
