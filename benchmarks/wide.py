@@ -1,4 +1,4 @@
-"""Every feature, through the library and through its notebook, on small and large inputs of other sizes than the studies'.
+"""Every feature, through the library and through its notebook, on small and large inputs.
 
     python benchmarks/wide.py [PART ...]
 
