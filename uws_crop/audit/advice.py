@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .packings import PACKINGS
 
-# %% ../../nbs/lib/audit/advice.ipynb #6259e704
+# %% ../../nbs/lib/audit/advice.ipynb #619d5dd9
 class Advice(NamedTuple):
     """A policy, and the evidence for it."""
 
@@ -24,9 +24,9 @@ SHORT_SPANS = Advice(
 )
 LONG_SPANS = Advice(
     "opening",
-    "In the long-spans study it alone taught no shortcut, whether the evidence came first or throughout. If every "
-    "part of a span shows its label, prefer `enough`, which anchors the middle too. Both were tested only at small "
-    "scale.",
+    "Of the policies that need only the window, it alone showed no shortcut in the long-spans study, whether the "
+    "evidence came first or throughout. If every part of a span shows its label, prefer `enough`, which anchors the "
+    "middle too. Both were tested only at small scale.",
 )
 LONG_SHARE = 0.05  # of any one label's spans: more than this over the window, and `whole` loses too many
 LITTLE_PULL = 0.5
