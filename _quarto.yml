@@ -43,31 +43,19 @@ website:
     - title: Library
       collapse-level: 1
       contents:
-        - section: Crop
-          contents:
-            - nbs/lib/tape.ipynb
-            - { section: Grammars, contents: "nbs/lib/grammars/*" }
-            - nbs/lib/packing.ipynb
-            - nbs/lib/sampler.ipynb
-            - nbs/lib/policies.ipynb
-            - nbs/lib/anchor.ipynb
-            - { section: Model, contents: "nbs/lib/model/*" }
-            - nbs/lib/recipe.ipynb
-            - nbs/lib/train.ipynb
-            - { section: Probes, contents: "nbs/lib/probes/*" }
-            - nbs/lib/runs.ipynb
-            - nbs/lib/run_folder.ipynb
+        - section: The crop core
+          contents: [nbs/lib/tape.ipynb, nbs/lib/sampler.ipynb, nbs/lib/policies.ipynb, nbs/lib/anchor.ipynb]
+        - { section: Probes, contents: "nbs/lib/probes/*" }
         - { section: Your corpus, contents: "nbs/lib/corpus/*" }
         - { section: The audit, contents: "nbs/lib/audit/*" }
         - { section: Your model, contents: "nbs/lib/anchoring/*" }
+        - { section: The test bed, contents: "nbs/lib/testbed/**" }
+        - nbs/lib/run_folder.ipynb
         - { section: Subspace, contents: "nbs/lib/subspace/**" }
         - { section: The filter job, contents: "nbs/lib/filtering/*" }
         - { section: Studies, contents: "nbs/lib/studies/**" }
-        - { section: Trials of selection, contents: "nbs/lib/trials/*" }
-        - { section: Data and models, contents: "nbs/lib/zoo/*" }
         - { section: Figures, contents: "nbs/lib/figures/*" }
-        - { section: Lab, contents: "nbs/lib/lab/*" }
-        - nbs/lib/command.ipynb
+        - { section: Lab, contents: "nbs/lib/lab/**" }
 
 format:
   html:

@@ -17,7 +17,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from uws_crop.anchoring import Anchor, Windows, collate
-from uws_crop.lab.device import has_bfloat16
+from uws_crop.lab.machine.device import has_bfloat16
 from uws_crop.tape import Tape
 
 LABELS, SPAN = [0, 1, 2], 20

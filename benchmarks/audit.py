@@ -18,8 +18,8 @@ from measure import apart, notebook
 from uws_crop.audit import audit
 from uws_crop.corpus import read_corpus
 from uws_crop.corpus.tokenizers import find_tokenizer
-from uws_crop.lab.pretrained import pretrained_tokenizer
-from uws_crop.zoo.fortunes import read_fortunes
+from uws_crop.lab.reading.pretrained import pretrained_tokenizer
+from uws_crop.studies.shared.zoo.fortunes import read_fortunes
 
 WINDOWS = 128, 512, 8192, 131072
 

@@ -15,7 +15,7 @@ import torch
 from measure import notebook
 from step import yardstick_ms
 
-from uws_crop.recipe import Recipe
+from uws_crop.testbed.recipe import Recipe
 
 
 def main() -> None:

@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 from measure import apart
 
-from uws_crop.lab.device import has_bfloat16
-from uws_crop.lab.settings import Settings
-from uws_crop.model.engine import choose_engine
-from uws_crop.recipe import Recipe
-from uws_crop.train import Trainer
+from uws_crop.lab.machine.device import has_bfloat16
+from uws_crop.lab.machine.settings import Settings
+from uws_crop.testbed.engine import choose_engine
+from uws_crop.testbed.recipe import Recipe
+from uws_crop.testbed.train import Trainer
 
 
 def yardstick_ms(recipe: Recipe, threads: int = 1, device: str = "cpu", steps: int = 30) -> float:

@@ -29,15 +29,15 @@ from measure import ROOT, Cost, apart, cost_of, notebook, peak_bytes
 
 from uws_crop.filtering.config import Filter
 from uws_crop.filtering.example import with_example
-from uws_crop.lab.device import has_bfloat16
+from uws_crop.lab.machine.device import has_bfloat16
+from uws_crop.lab.machine.settings import Settings
 from uws_crop.lab.records import make_record, write_record
-from uws_crop.lab.settings import Settings
-from uws_crop.lab.study import Records, find_study, read_study, record_path
-from uws_crop.model.engine import choose_engine
+from uws_crop.lab.sweeps.study import Records, find_study, read_study, record_path
 from uws_crop.policies import pull_kept
-from uws_crop.recipe import Recipe
 from uws_crop.subspace import ImportanceSampler, constrain, leave_one_out, select
-from uws_crop.train import Trainer
+from uws_crop.testbed.engine import choose_engine
+from uws_crop.testbed.recipe import Recipe
+from uws_crop.testbed.train import Trainer
 
 Rows = Iterator[list[str]]
 PRECISION = "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"

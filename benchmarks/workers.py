@@ -13,11 +13,11 @@ from functools import cache
 
 import torch
 
-from uws_crop.lab.settings import Settings
-from uws_crop.lab.workers import executor
-from uws_crop.model.engine import choose_engine
-from uws_crop.recipe import Recipe
-from uws_crop.train import Trainer
+from uws_crop.lab.machine.settings import Settings
+from uws_crop.lab.sweeps.workers import executor
+from uws_crop.testbed.engine import choose_engine
+from uws_crop.testbed.recipe import Recipe
+from uws_crop.testbed.train import Trainer
 
 
 @cache

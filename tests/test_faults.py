@@ -19,14 +19,15 @@ from commands import ROOT, wait_until
 from safetensors.torch import load_file, save_file
 
 from uws_crop import runs
-from uws_crop.lab import memory, sweep, workers
 from uws_crop.lab.errors import InputError
-from uws_crop.lab.files import claim, replacing
+from uws_crop.lab.jobs.files import claim, replacing
+from uws_crop.lab.machine import memory
 from uws_crop.lab.records import read_record
-from uws_crop.lab.sweep import Sweep, run_sweep
-from uws_crop.model.engine import KERNEL_STEPS
-from uws_crop.recipe import Recipe
+from uws_crop.lab.sweeps import sweep, workers
+from uws_crop.lab.sweeps.sweep import Sweep, run_sweep
 from uws_crop.run_folder import load_model, run_in_folder
+from uws_crop.testbed.engine import KERNEL_STEPS
+from uws_crop.testbed.recipe import Recipe
 
 TINY = Recipe(steps=3, width=8, depth=1, batch=2)
 OUT = Path("a folder/with spaces")

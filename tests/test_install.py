@@ -14,7 +14,7 @@ import pytest
 from commands import ROOT
 from packaging.requirements import Requirement
 
-from uws_crop.command import main
+from uws_crop.lab.notebook.command import main
 from uws_crop.lab.records import read_record
 
 STARTER = ["nbs/audit.ipynb", "nbs/filter.ipynb", "nbs/run.ipynb", "nbs/study.ipynb", "settings.ini"]

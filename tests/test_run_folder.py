@@ -5,10 +5,10 @@ import torch
 
 from uws_crop import run_folder, runs
 from uws_crop.lab.errors import InputError
-from uws_crop.model.engine import KERNEL_STEPS
-from uws_crop.recipe import Recipe
 from uws_crop.run_folder import load_model, run_in_folder
-from uws_crop.train import Trainer
+from uws_crop.testbed.engine import KERNEL_STEPS
+from uws_crop.testbed.recipe import Recipe
+from uws_crop.testbed.train import Trainer
 
 TINY = Recipe(steps=2, width=8, depth=1, batch=2)
 

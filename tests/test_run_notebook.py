@@ -10,10 +10,10 @@ import pytest
 from commands import ROOT, copy_project, run, start, wait_until
 from papermill.cli import papermill
 
-from uws_crop.lab import hook
+from uws_crop.lab.notebook import hook
 from uws_crop.lab.records import read_record
-from uws_crop.lab.sweep import Sweep
-from uws_crop.recipe import Recipe
+from uws_crop.lab.sweeps.sweep import Sweep
+from uws_crop.testbed.recipe import Recipe
 
 COMMAND = "papermill nbs/run.ipynb -p policy whole -p steps 160 -p width 8 -p depth 1"
 

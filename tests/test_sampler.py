@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from uws_crop.anchor import anchor_loss, make_pools
 from uws_crop.lab.errors import InputError
-from uws_crop.packing import pack_whole
 from uws_crop.policies import POLICIES, pull_kept, weigh
-from uws_crop.sampler import cut, sample, visit_patterns
+from uws_crop.sampler import cut, pack_whole, sample, visit_patterns
 from uws_crop.tape import Tape
 
 spans = st.lists(st.tuples(st.integers(0, 59), st.integers(1, 40)), max_size=12).map(sorted)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .grammars.colours import LINE, OP_ROLE
 from .lab.config import load_function, refuse_unknown
 from .lab.errors import InputError
 from .sampler import PADDED_SHARE, View, visit_patterns
@@ -75,11 +74,11 @@ def weigh(policy: str | Policy, view: View) -> Pull:
 def pull_kept(
     policy: str | Policy,
     window: int = 64,
-    length: int = LINE,
-    evidence: tuple[int, int] | None = (OP_ROLE, OP_ROLE),
+    length: int = 6,
+    evidence: tuple[int, int] | None = (1, 1),
     padded_share: float = PADDED_SHARE,
 ) -> float:
-    """The exact share of the pull that a policy keeps on spans of one length; by default, lines of colours."""
+    """The exact share of the pull that a policy keeps on spans of one length; by default, the crop study's."""
     if window < 1 or length < 1:
         raise InputError(f"`window` and `length` must be at least 1, not {window} and {length}.")
     view, share = visit_patterns(length, window, evidence, padded_share)

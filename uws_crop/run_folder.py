@@ -16,21 +16,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from .grammars.colours import LINE, OP_ROLE
 from .lab.errors import InputError
-from .lab.files import claim, replacing
-from .lab.fingerprint import fingerprint
-from .lab.memory import require_memory
-from .lab.progress import progress, say
+from .lab.jobs.files import claim, replacing
+from .lab.jobs.fingerprint import fingerprint
+from .lab.machine.memory import require_memory
+from .lab.machine.settings import load_settings, output_folder
+from .lab.notebook.progress import progress, say
 from .lab.records import Record, config_differences, digest, read_record, write_record
-from .lab.settings import load_settings, output_folder
-from .model.engine import Engine, choose_engine
-from .model.ngpt import NGPT
 from .policies import weigh
-from .recipe import Recipe
 from .runs import CODE, History, finish
 from .sampler import visit_patterns
-from .train import Trainer
+from .testbed.engine import Engine, choose_engine
+from .testbed.grammars.colours import LINE, OP_ROLE
+from .testbed.ngpt import NGPT
+from .testbed.recipe import Recipe
+from .testbed.train import Trainer
 
 # %% ../nbs/lib/run_folder.ipynb #f544dbdc
 _RECORD, _WEIGHTS, _CHECKPOINT = "record.json", "weights.safetensors", "checkpoint.safetensors"

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 
 from .lab.errors import InputError
-from .lab.fingerprint import fingerprint
+from .lab.jobs.fingerprint import fingerprint
+from .lab.machine.settings import load_settings
 from .lab.records import Record, environment, make_record
-from .lab.settings import load_settings
-from .model.engine import Engine, choose_engine
-from .model.ngpt import NGPT
 from .probes.alignment import alignment, pull_by_role, quick_alignment
-from .probes.task import task
-from .recipe import Recipe
-from .train import Trainer
+from .testbed.engine import Engine, choose_engine
+from .testbed.ngpt import NGPT
+from .testbed.recipe import Recipe
+from .testbed.task_probes import task
+from .testbed.train import Trainer
 
 # %% ../nbs/lib/runs.ipynb #3569f75a
 POINT_STEPS = 50

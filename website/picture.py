@@ -4,7 +4,7 @@ from pathlib import Path
 
 from uws_crop.figures.arms import curves
 from uws_crop.figures.style import finish
-from uws_crop.lab.study import read_study
+from uws_crop.lab.sweeps.study import read_study
 from uws_crop.studies import crop
 from uws_crop.studies.crop.tables import trajectories
 

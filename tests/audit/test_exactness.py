@@ -12,9 +12,8 @@ from uws_crop.audit.advice import LONG_SPANS
 from uws_crop.audit.packings import PACKINGS, Packer
 from uws_crop.corpus import make_corpus
 from uws_crop.lab.errors import InputError
-from uws_crop.packing import pack_whole
 from uws_crop.policies import POLICIES, weigh
-from uws_crop.sampler import View
+from uws_crop.sampler import View, pack_whole
 
 CUTS = {(False, False): "whole", (True, False): "cut_start", (False, True): "cut_end", (True, True): "cut_both"}
 

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from uws_crop.corpus import make_corpus, read_corpus
-from uws_crop.lab import memory
 from uws_crop.lab.errors import InputError
+from uws_crop.lab.machine import memory
 
 ROWS = [
     {"text": "Thé,\r\n3 €", "label": None, "spans": [{"start": 6, "end": 9, "label": "price", "evidence": [8, 9]}]},

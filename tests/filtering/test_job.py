@@ -22,7 +22,7 @@ from uws_crop.filtering.config import Filter
 from uws_crop.filtering.job import FilterJob
 from uws_crop.filtering.report import against_random, count_rows
 from uws_crop.lab.errors import InputError
-from uws_crop.lab.parameters import assigned_names
+from uws_crop.lab.notebook.parameters import assigned_names
 
 NOTEBOOK = Path(__file__).parents[2] / "nbs/filter.ipynb"
 

@@ -10,7 +10,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uws_crop.filtering.config import Filter
-from uws_crop.filtering.models import load_model
+from uws_crop.filtering.models import scored_model
 from uws_crop.filtering.rows import read_rows
 from uws_crop.filtering.tasks import make_task, wanted_columns
 from uws_crop.lab.errors import InputError
@@ -41,7 +41,7 @@ def task_for(tmp_path):
         data = tmp_path / "rows.jsonl"
         data.write_text("\n".join(map(json.dumps, records)))
         config = Filter(data=data, basis="unused", **parameters)
-        model = load_model(config)
+        model = scored_model(config)
         return make_task(config, read_rows(data, wanted_columns(config)), model), model
 
     return make

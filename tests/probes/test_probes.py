@@ -6,10 +6,12 @@ import numpy as np
 import oracle
 import pytest
 
-from uws_crop.grammars import colours
-from uws_crop.probes import alignment, lines, task
-from uws_crop.recipe import Recipe
-from uws_crop.train import Trainer
+from uws_crop.probes import alignment
+from uws_crop.testbed import probe_lines as lines
+from uws_crop.testbed import task_probes as task
+from uws_crop.testbed.grammars import colours
+from uws_crop.testbed.recipe import Recipe
+from uws_crop.testbed.train import Trainer
 
 RECIPE = Recipe(width=8, depth=2, steps=60, batch=8, label_rate=1, anchor_weight=1, learning_rate=0.05, policy="scaled")
 DIFFERENCE = colours.OPS.index("difference")

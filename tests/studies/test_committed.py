@@ -5,11 +5,11 @@ from functools import cache
 import pytest
 from commands import ROOT
 
-from uws_crop.lab.study import find_study, read_study
+from uws_crop.lab.sweeps.study import find_study, read_study
 from uws_crop.studies import text
 from uws_crop.studies.crop.prose import Findings
 from uws_crop.studies.digits import gates as digits
-from uws_crop.trials.claims import reached, readings
+from uws_crop.studies.shared.trials.claims import reached, readings
 
 README = " ".join((ROOT / "README.md").read_text().split())
 

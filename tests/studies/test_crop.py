@@ -7,15 +7,15 @@ import pandas as pd
 import pytest
 from commands import ROOT, run
 
-from uws_crop.grammars.colours import OPS
-from uws_crop.lab.estimates import estimate
 from uws_crop.lab.records import read_record
-from uws_crop.probes.task import readout_gap
 from uws_crop.run_folder import load_model
 from uws_crop.studies import crop
 from uws_crop.studies.crop import gates
 from uws_crop.studies.crop.measures import plausible_means, seed_table
 from uws_crop.studies.crop.published import PUBLISHED, VERDICTS
+from uws_crop.studies.shared.estimates import estimate
+from uws_crop.testbed.grammars.colours import OPS
+from uws_crop.testbed.task_probes import readout_gap
 
 
 def made_up(noise=0.0):

@@ -2,7 +2,7 @@ import pytest
 from commands import ROOT
 
 from uws_crop.audit.advice import LONG_SPANS
-from uws_crop.lab.study import read_study
+from uws_crop.lab.sweeps.study import read_study
 from uws_crop.studies import long_spans
 
 LEVELS = {"opening_margin": 0.8, "middle_margin": 0.8, "fragment_lean": 0.0}

@@ -13,14 +13,14 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from uws_crop.lab.errors import InputError
-from uws_crop.lab.study import find_study
+from uws_crop.lab.sweeps.study import find_study
 from uws_crop.studies import diverse, language
-from uws_crop.trials import claims as trial_claims
-from uws_crop.trials import curves as trial
-from uws_crop.trials.labels import labelling
-from uws_crop.zoo.digits import split_digits
-from uws_crop.zoo.gpt2 import load_gpt2
-from uws_crop.zoo.mlp import accuracy, losses, mlp, shuffled, train
+from uws_crop.studies.shared.trials import claims as trial_claims
+from uws_crop.studies.shared.trials import curves as trial
+from uws_crop.studies.shared.trials.labels import labelling
+from uws_crop.studies.shared.zoo.digits import split_digits
+from uws_crop.studies.shared.zoo.gpt2 import load_gpt2
+from uws_crop.studies.shared.zoo.mlp import accuracy, losses, mlp, shuffled, train
 
 TOY = {"seed": 1000, "sources": 4, "rank": 2, "source_steps": 4, "warm_up": 1, "steps": 6, "points": 2, "batch": 8}
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -129,7 +129,7 @@ def test_time_counts_a_methods_own_scoring_and_no_testing(digits, monkeypatch):
     task, sources, _, config = digits
     clock = count()  # every reading takes a second, so each timed piece of work does too
     monkeypatch.setattr(trial.time, "process_time", lambda: next(clock))
-    slow = trial.Task(task.start, task.pool, task.junk, losses, lambda model: next(clock))
+    slow = trial.Pool(task.start, task.pool, task.junk, losses, lambda model: next(clock))
     methods = trial.compare(slow, sources, None, config)["methods"]
     assert [point[:2] for point in methods["all data"]["curve"]] == [[0, 0], [8, 1], [8, 1], [24, 2], [48, 3]]
     assert [point[:2] for point in methods["share"]["curve"]] == [[0, 0], [8, 1], [8, 2], [24, 3], [48, 4]]

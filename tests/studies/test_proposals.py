@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from commands import ROOT
 
-from uws_crop.lab.estimates import Estimate
-from uws_crop.lab.study import find_study, read_study
+from uws_crop.lab.sweeps.study import find_study, read_study
 from uws_crop.studies.proposals import scoreboard
 from uws_crop.studies.proposals.criteria import CRITERIA, Limit
+from uws_crop.studies.shared.estimates import Estimate
 from uws_crop.subspace.cost import scale_table
 
 study = find_study("proposals")

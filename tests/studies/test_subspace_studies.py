@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from uws_crop.lab.errors import InputError
-from uws_crop.lab.study import find_study
+from uws_crop.lab.sweeps.study import find_study
 from uws_crop.studies.digits import experiment, gates
-from uws_crop.zoo.digits import split_digits
-from uws_crop.zoo.mlp import shuffled
+from uws_crop.studies.shared.zoo.digits import split_digits
+from uws_crop.studies.shared.zoo.mlp import shuffled
 
 
 def test_planted_recovers_what_it_can_and_no_more():

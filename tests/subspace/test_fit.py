@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from uws_crop.lab import memory
 from uws_crop.lab.errors import InputError
+from uws_crop.lab.machine import memory
 from uws_crop.subspace import directions, effective_rank, explained_variance, fit_basis, layer, spectral_entropy
 
 

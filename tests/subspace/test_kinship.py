@@ -8,9 +8,9 @@ from torch import nn
 
 from uws_crop.lab.errors import InputError
 from uws_crop.studies.digits.experiment import Digits, Setting
+from uws_crop.studies.shared.zoo.mlp import losses
 from uws_crop.subspace import fit_basis, score, select
 from uws_crop.subspace.kinship import from_another_start
-from uws_crop.zoo.mlp import losses
 
 
 @pytest.fixture(scope="module")

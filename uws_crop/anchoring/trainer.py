@@ -16,7 +16,7 @@ from torch import nn
 from .anchor import Anchor
 from .windows import Windows, collate
 from ..lab.errors import InputError
-from ..lab.extras import require
+from ..lab.machine.extras import require
 
 # %% ../../nbs/lib/anchoring/trainer.ipynb #b34604f0
 _Trainer: Any = require("transformers", "hf").Trainer

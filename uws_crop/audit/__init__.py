@@ -22,7 +22,7 @@ from .tally import Tally, tally
 from ..corpus import Corpus
 from ..lab.config import Config, refuse_unknown
 from ..lab.errors import InputError
-from ..lab.parameters import Numbers
+from ..lab.notebook.parameters import Numbers
 
 # %% ../../nbs/lib/audit/index.ipynb #2bf0ecef
 MOST_LABELS, LONGEST_WINDOW = 10_000, 2**30

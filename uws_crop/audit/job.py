@@ -16,12 +16,12 @@ from ..corpus import make_corpus, read_corpus
 from ..corpus.documents import Columns
 from ..corpus.tokenizers import find_tokenizer
 from ..lab.errors import InputError
-from ..lab.files import claim
-from ..lab.fingerprint import fingerprint
-from ..lab.progress import say
+from ..lab.jobs.files import claim
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.machine.settings import output_folder
+from ..lab.notebook.progress import say
+from ..lab.reading.rows import RowFile
 from ..lab.records import Record, config_differences, digest, environment, make_record, read_record, write_record
-from ..lab.rows import RowFile
-from ..lab.settings import output_folder
 
 # %% ../../nbs/lib/audit/job.ipynb #5c9225b9
 class Audit(Columns, Windowing):

@@ -15,9 +15,8 @@ import numpy as np
 import pandas as pd
 
 from ..corpus import Corpus
-from ..lab.memory import require_memory
-from ..packing import pack_whole
-from ..sampler import View
+from ..lab.machine.memory import require_memory
+from ..sampler import View, pack_whole
 from ..tape import Tape
 
 # %% ../../nbs/lib/audit/packings.ipynb #81e5bb23

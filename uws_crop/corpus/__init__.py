@@ -20,8 +20,8 @@ from .documents import Columns, Span, read_document
 from .tokenizers import Tokenizer, find_tokenizer
 from ..lab.config import refuse_unknown
 from ..lab.errors import InputError
-from ..lab.memory import require_memory
-from ..lab.rows import RowFile
+from ..lab.machine.memory import require_memory
+from ..lab.reading.rows import RowFile
 from ..tape import Tape
 
 # %% ../../nbs/lib/corpus/index.ipynb #b9f9a887

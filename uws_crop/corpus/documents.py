@@ -17,7 +17,7 @@ from typing import Any
 
 from ..lab.config import Config
 from ..lab.errors import InputError
-from ..lab.rows import as_text, find_column, quoted
+from ..lab.reading.rows import as_text, find_column, quoted
 
 # %% ../../nbs/lib/corpus/documents.ipynb #e46693b1
 class Columns(Config):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from ..lab.errors import InputError
-from ..lab.pretrained import pretrained_tokenizer
+from ..lab.reading.pretrained import pretrained_tokenizer
 
 # %% ../../nbs/lib/corpus/tokenizers.ipynb #2e7572df
 class Encoded(NamedTuple):

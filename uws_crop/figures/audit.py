@@ -17,8 +17,7 @@ from plotly.subplots import make_subplots
 
 from ..audit.packings import PACKINGS
 from ..audit.tally import CUTS
-from .arms import colour
-from .style import BLUE, GREY, INK, ORANGE, PURPLE, RED, finish
+from .style import BLUE, GREY, INK, ORANGE, PURPLE, RED, colour, finish
 
 # %% ../../nbs/lib/figures/audit.ipynb #8e7a3338
 Result = dict[str, Any]

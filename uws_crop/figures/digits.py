@@ -12,8 +12,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, error_bars, finish
-from ..lab.estimates import estimate
+from .arms import error_bars
+from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, finish
+from ..studies.shared.estimates import estimate
 
 # %% ../../nbs/lib/figures/digits.ipynb #f9c82994
 _COLOURS = {

@@ -12,8 +12,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from .style import BLUE, GREEN, GREY, INK, ORANGE, RED, error_bars, finish
-from ..lab.estimates import estimate
+from .arms import error_bars
+from .style import BLUE, GREEN, GREY, INK, ORANGE, RED, finish
+from ..studies.shared.estimates import estimate
 
 # %% ../../nbs/lib/figures/models.ipynb #03dfda1c
 _COLOURS = {"all data": INK, "no junk": GREEN, "low loss": ORANGE, "high loss": ORANGE, "share": BLUE, "agreement": RED}

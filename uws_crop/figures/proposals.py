@@ -10,8 +10,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from .style import BLUE, GREEN, GREY, INK, RED, error_bars, finish
-from ..lab.estimates import estimate
+from .arms import error_bars
+from .style import BLUE, GREEN, GREY, INK, RED, finish
+from ..studies.shared.estimates import estimate
 from ..subspace.cost import STEP, break_even
 
 # %% ../../nbs/lib/figures/proposals.ipynb #f9421c43

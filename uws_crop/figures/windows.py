@@ -10,9 +10,9 @@ import numpy as np
 import plotly.graph_objects as go
 
 from .style import BLUE, INK, RED, finish
-from ..grammars.colours import spell
 from ..sampler import cut
 from ..tape import Tape
+from ..testbed.grammars.colours import spell
 
 # %% ../../nbs/lib/figures/windows.ipynb #158beaa9
 def window_cut(tape: Tape, offset: int, window: int) -> go.Figure:

@@ -14,8 +14,8 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from ..lab.config import Config, refuse_unknown
 from ..lab.errors import InputError
-from ..lab.parameters import Names
-from ..lab.settings import load_settings
+from ..lab.machine.settings import load_settings
+from ..lab.notebook.parameters import Names
 
 # %% ../../nbs/lib/filtering/config.ipynb #9cbc9fe9
 LOSSES = "causal_lm", "completion", "classification"

@@ -17,7 +17,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from .config import Filter
-from ..lab.files import replacing
+from ..lab.jobs.files import replacing
 
 # %% ../../nbs/lib/filtering/example.ipynb #3461f586
 _FACTS = {

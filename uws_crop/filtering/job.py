@@ -23,17 +23,17 @@ from tqdm import tqdm
 from .config import Filter
 from .example import with_example
 from .journal import JOURNAL, Journal, open_journal
-from .models import check_agreement_applies, load_model, weights_digest
+from .models import check_agreement_applies, scored_model, weights_digest
 from .rows import read_rows
 from .tasks import make_task, wanted_columns
 from .tokens import scorable
 from ..lab.errors import InputError
-from ..lab.files import claim, replacing
-from ..lab.progress import progress, say
+from ..lab.jobs.files import claim, replacing
+from ..lab.notebook.progress import progress, say
 from ..subspace import Basis, fit_basis, leave_one_out, select
-from ..subspace.checkpoints import locate
 from ..subspace.fit import identifiable
 from ..subspace.scores import columns, score_batches
+from ..subspace.sources.checkpoints import locate
 
 # %% ../../nbs/lib/filtering/job.ipynb #807bc327
 def _contents(name: str) -> list[str]:
@@ -94,7 +94,7 @@ class FilterJob:
         self.id_column = config.id_column or self.rows.find("id")
         self.ids = _ids(self.rows.column(self.id_column, "id_column")) if self.id_column else range(len(self.rows))
         self.groups = self.rows.column(config.groups, "groups") if config.groups and config.groups != "auto" else None
-        self.model = load_model(config)
+        self.model = scored_model(config)
         self.task = make_task(config, self.rows, self.model)
 
         self._options = _fit_options(config, len(self.sources))

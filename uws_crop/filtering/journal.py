@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..lab.errors import InputError
-from ..lab.files import claim
+from ..lab.jobs.files import claim
 
 # %% ../../nbs/lib/filtering/journal.ipynb #73170274
 JOURNAL = "journal.sqlite"

@@ -18,9 +18,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..lab.errors import InputError
-from ..lab.files import replacing
-from ..lab.memory import require_memory
-from ..lab.rows import Row, RowFile, find_column, quoted
+from ..lab.jobs.files import replacing
+from ..lab.machine.memory import require_memory
+from ..lab.reading.rows import Row, RowFile, find_column, quoted
 
 # %% ../../nbs/lib/filtering/rows.ipynb #c20297c2
 _FORMULA = re.compile(r"(?!\s*[-+][\d.,]*([eE][-+]?\d+)?\s*\Z)\s*[-+=@]")  # but not a number, or a sign alone

@@ -21,13 +21,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import Filter
-from .models import load_tokenizer
+from .models import load_encoder
 from .rows import Rows
 from .tokens import Tokens, scorable, texts_in, tokenize
 from ..lab.config import load_function
 from ..lab.errors import InputError
 from ..subspace.gradients.batches import copied
-from ..subspace.names import listed
+from ..subspace.sources.names import listed
 
 # %% ../../nbs/lib/filtering/tasks.ipynb #4ba5d485
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _check_causal(model: nn.Module, tokens: Tokens, config: Filter) -> None:
 def _language(config: Filter, rows: Rows, model: nn.Module) -> Task:
     names = ["prompt_column", "completion_column"] if config.loss == "completion" else ["text_column"]
     columns = [texts_in(rows, getattr(config, name), name) for name in names]
-    tokens = tokenize(columns, load_tokenizer(config, model), config.max_length, model)
+    tokens = tokenize(columns, load_encoder(config, model), config.max_length, model)
     starts = tokens.starts.clip(1)
     status = tokens.status(scorable=tokens.lengths > starts, empty=[not text.strip() for text in columns[-1]])
 
@@ -161,7 +161,7 @@ def _classification(config: Filter, rows: Rows, model: Any) -> Task:
         def inputs(batch: list[int]) -> Sequence[Tensor]:
             return [torch.from_numpy(features[batch]).to(dtype)]
     else:
-        texts, tokenizer = texts_in(rows, config.text_column, "text_column"), load_tokenizer(config, model)
+        texts, tokenizer = texts_in(rows, config.text_column, "text_column"), load_encoder(config, model)
         if getattr(getattr(model, "config", None), "pad_token_id", 0) is None:
             model.config.pad_token_id = tokenizer.pad  # by which a decoder finds each text's last token
         tokens = tokenize([texts], tokenizer, config.max_length, model, closed=True)

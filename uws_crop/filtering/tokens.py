@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .models import Tokenizer
+from .models import Encoder
 from .rows import Rows
 from ..lab.errors import InputError
-from ..lab.rows import as_text
+from ..lab.reading.rows import as_text
 
 # %% ../../nbs/lib/filtering/tokens.ipynb #7cb5b8d2
 def texts_in(rows: Rows, name: str, parameter: str) -> list[str]:
@@ -72,7 +72,7 @@ def scorable(status: Any) -> np.ndarray:
 
 # %% ../../nbs/lib/filtering/tokens.ipynb #43a9a697
 def tokenize(
-    columns: Sequence[list[str]], tokenizer: Tokenizer, max_length: int, model: Any, closed: bool = False
+    columns: Sequence[list[str]], tokenizer: Encoder, max_length: int, model: Any, closed: bool = False
 ) -> Tokens:
     """Each row's texts, joined; only the first gets special tokens. If `closed`, truncation keeps the closing ones."""
     limit = min(max_length, tokenizer.limit)

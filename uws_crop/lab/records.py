@@ -17,7 +17,7 @@ import torch
 
 from .config import Config
 from .errors import InputError
-from .files import replacing
+from .jobs.files import replacing
 
 # %% ../../nbs/lib/lab/records.ipynb #af263155
 FORMAT = 1

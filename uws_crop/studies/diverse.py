@@ -16,17 +16,17 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from ..lab.estimates import estimate, judge
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
-from ..lab.study import Records
+from ..lab.sweeps.study import Records
+from .shared.estimates import estimate, judge
+from .shared.trials.claims import CLAIMS, Predictions, judge_selection
+from .shared.trials.curves import Learner, Selection, compare
+from .shared.trials.labels import labelling
+from .shared.zoo.digits import CLASSES, Images, split_digits
+from .shared.zoo.mlp import losses, mlp
 from ..subspace import explained_variance, fit_basis, leave_one_out
 from ..subspace.kinship import UNRELATED
-from ..trials.claims import CLAIMS, Predictions, judge_selection
-from ..trials.curves import Learner, Selection, compare
-from ..trials.labels import labelling
-from ..zoo.digits import CLASSES, Images, split_digits
-from ..zoo.mlp import losses, mlp
 
 # %% ../../nbs/lib/studies/diverse.ipynb #d95f40de
 class Diverse(Selection):

@@ -20,22 +20,22 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from ..anchor import pooled_distances
-from ..grammars.colours import LINE, OP_ROLE, OPS, corpus
 from ..lab.config import Config
 from ..lab.errors import InputError
-from ..lab.estimates import estimate
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.machine.settings import load_settings
 from ..lab.records import Record, environment, make_record
-from ..lab.settings import load_settings
-from ..lab.study import Records
-from ..model.engine import Engine, choose_engine
-from ..model.ngpt import NGPT, cosines
+from ..lab.sweeps.study import Records
 from ..probes.alignment import quick_alignment
-from ..recipe import Recipe
 from ..run_folder import load_model
 from ..sampler import visit_patterns
+from .shared.estimates import estimate
 from ..subspace import fit_basis, score
-from ..train import Trainer
+from ..testbed.engine import Engine, choose_engine
+from ..testbed.grammars.colours import LINE, OP_ROLE, OPS, corpus
+from ..testbed.ngpt import NGPT, cosines
+from ..testbed.recipe import Recipe
+from ..testbed.train import Trainer
 
 # %% ../../nbs/lib/studies/fragments.ipynb #9c20e28c
 class Fragments(Config):

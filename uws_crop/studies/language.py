@@ -17,16 +17,16 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..lab.device import has_bfloat16
 from ..lab.errors import InputError
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.machine.device import has_bfloat16
 from ..lab.records import Record, environment, make_record
-from ..lab.study import Records
+from ..lab.sweeps.study import Records
+from .shared.trials.claims import CLAIMS, judge_selection
+from .shared.trials.curves import Learner, Pool, Selection, compare, in_batches, scorers
+from .shared.zoo.fortunes import FORTUNES, read_fortunes
+from .shared.zoo.gpt2 import Prefix, Tail, commonest, load_gpt2, losses
 from ..subspace.proposals.ranks import compare_rankings
-from ..trials.claims import CLAIMS, judge_selection
-from ..trials.curves import Learner, Selection, Task, compare, in_batches, scorers
-from ..zoo.fortunes import FORTUNES, read_fortunes
-from ..zoo.gpt2 import Prefix, Tail, commonest, load_gpt2, losses
 
 # %% ../../nbs/lib/studies/language.ipynb #322ba851
 class Language(Selection):
@@ -103,7 +103,7 @@ def split_fortunes(tokenizer: Any, config: Language) -> Corpus:
     return Corpus({t: passages[rows] for t, rows in theirs.items()}, pool, junk, rest[-config.test :], vocabulary)
 
 # %% ../../nbs/lib/studies/language.ipynb #f3eccea6
-def _setting(gpt2: Any, corpus: Corpus, config: Language, mixed: torch.autocast) -> tuple[Task, list[nn.Module]]:
+def _setting(gpt2: Any, corpus: Corpus, config: Language, mixed: torch.autocast) -> tuple[Pool, list[nn.Module]]:
     prefix, start, loss_fn = Prefix(gpt2, corpus.vocabulary), Tail(gpt2, corpus.vocabulary), mixed(losses)
 
     @mixed
@@ -116,10 +116,10 @@ def _setting(gpt2: Any, corpus: Corpus, config: Language, mixed: torch.autocast)
 
     held_out = cached(corpus.test)
     sources = [Learner(start, loss_fn, config).fit(cached(own), config.source_steps) for own in corpus.sources.values()]
-    return Task(start, cached(corpus.pool), corpus.junk, loss_fn, test), sources
+    return Pool(start, cached(corpus.pool), corpus.junk, loss_fn, test), sources
 
 # %% ../../nbs/lib/studies/language.ipynb #7666b902
-def _ranking(task: Task, sources: list[nn.Module], config: Language) -> pd.DataFrame:
+def _ranking(task: Pool, sources: list[nn.Module], config: Language) -> pd.DataFrame:
     rows = torch.arange(min(config.transfer, config.pool))
     task = replace(task, pool=task.pool.take(rows), junk=task.junk[: len(rows)])
     student = Learner(task.start, task.losses, config).fit(task.pool, config.warm_up)

@@ -15,21 +15,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..grammars.colours import OPS
-from ..grammars.documents import Evidence, documents
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.machine.settings import load_settings
 from ..lab.records import Record, environment, make_record
-from ..lab.settings import load_settings
-from ..lab.study import Records
-from ..model.engine import choose_engine
-from ..model.ngpt import cosines
+from ..lab.sweeps.study import Records
 from ..policies import weigh
 from ..probes.fragments import fragment_lean, span_margin, view_cosines
-from ..recipe import Recipe
 from .crop.gates import BAND, MARGIN_KEPT, Means
-from .crop.measures import judge, plausible_means, seed_table
+from .crop.measures import gate_verdict, plausible_means, seed_table
 from ..tape import Tape
-from ..train import Trainer
+from ..testbed.engine import choose_engine
+from ..testbed.grammars.colours import OPS
+from ..testbed.grammars.documents import Evidence, documents
+from ..testbed.ngpt import cosines
+from ..testbed.recipe import Recipe
+from ..testbed.train import Trainer
 
 # %% ../../nbs/lib/studies/long_spans.ipynb #892e0fd2
 class LongSpans(Recipe):
@@ -117,7 +117,7 @@ def verdicts(records: Records) -> pd.DataFrame:
     table = measures(records)
     means, plausible = table.mean().to_dict(), plausible_means(table).to_dict("records")
     rows = {
-        arm: {"predicted": predicted, **judge(partial(outcome, arm), means, plausible)}
+        arm: {"predicted": predicted, **gate_verdict(partial(outcome, arm), means, plausible)}
         for arm, predicted in PREDICTED.items()
     }
     return pd.DataFrame.from_dict(rows, orient="index")

@@ -16,9 +16,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from ..lab.config import Config
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
-from ..lab.study import Records
+from ..lab.sweeps.study import Records
 from ..subspace import Basis, fit_basis
 from ..subspace.directions import Kind
 from ..subspace.fit import identifiable

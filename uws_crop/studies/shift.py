@@ -12,15 +12,15 @@ import pandas as pd
 import torch
 from pydantic import Field, PositiveInt
 
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
 from ..lab.records import Record, environment, make_record
-from ..lab.study import Records
-from ..trials.claims import CLAIMS, Predictions, judge_selection
-from ..trials.curves import Learner, Selection, compare
-from ..trials.labels import labelling
-from ..zoo.digits import split_digits
-from ..zoo.mlp import mlp
-from ..zoo.mnist import small_mnist
+from ..lab.sweeps.study import Records
+from .shared.trials.claims import CLAIMS, Predictions, judge_selection
+from .shared.trials.curves import Learner, Selection, compare
+from .shared.trials.labels import labelling
+from .shared.zoo.digits import split_digits
+from .shared.zoo.mlp import mlp
+from .shared.zoo.mnist import small_mnist
 
 # %% ../../nbs/lib/studies/shift.ipynb #2c9fac0f
 class Shift(Selection):

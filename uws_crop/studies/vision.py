@@ -12,18 +12,18 @@ import pandas as pd
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from ..lab.device import has_bfloat16
 from ..lab.errors import InputError
-from ..lab.fingerprint import fingerprint
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.machine.device import has_bfloat16
 from ..lab.records import Record, environment, make_record
-from ..lab.study import Records
-from ..trials.claims import CLAIMS, judge_selection
-from ..trials.curves import Learner, Selection, compare
-from ..trials.labels import labelling
-from ..zoo.digits import Images
-from ..zoo.dinov2 import Classifier, encode
-from ..zoo.fashion import FASHION, read_fashion
-from ..zoo.pretrained import from_pretrained
+from ..lab.sweeps.study import Records
+from .shared.trials.claims import CLAIMS, judge_selection
+from .shared.trials.curves import Learner, Selection, compare
+from .shared.trials.labels import labelling
+from .shared.zoo.digits import Images
+from .shared.zoo.dinov2 import Classifier, encode
+from .shared.zoo.fashion import FASHION, read_fashion
+from .shared.zoo.pretrained import from_pretrained
 
 # %% ../../nbs/lib/studies/vision.ipynb #5b954f94
 class Vision(Selection):

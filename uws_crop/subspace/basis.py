@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from ..lab.errors import InputError
-from ..lab.memory import require_memory
+from ..lab.machine.memory import require_memory
 from .directions import Kind, orthonormalise
-from .mean import AdaptedMean
-from .names import chosen, listed, match
+from .sources.mean import AdaptedMean
+from .sources.names import chosen, listed, match
 
 # %% ../../nbs/lib/subspace/basis.ipynb #dc590077
 def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from ..lab.errors import InputError
 from .basis import Basis, project
-from .names import listed, named_parameters
+from .sources.names import listed, named_parameters
 
 # %% ../../nbs/lib/subspace/constraint.ipynb #37483128
 def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: float = 1.0) -> Optimizer:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..lab.memory import require_memory
+from ..lab.machine.memory import require_memory
 from .layer import Layer
 
 # %% ../../nbs/lib/subspace/directions.ipynb #877f3313

@@ -16,12 +16,12 @@ from numbers import Integral, Real
 import torch
 
 from ..lab.errors import InputError
-from ..lab.memory import require_memory
+from ..lab.machine.memory import require_memory
 from .basis import Basis
-from .checkpoints import Source
 from .directions import Cut, Directions, Kind, principal
 from .layer import Layer, sides_of
-from .sources import Adapters, Models, open_sources
+from .sources.checkpoints import Source
+from .sources.reading import Adapters, Models, open_sources
 
 # %% ../../nbs/lib/subspace/fit.ipynb #669649ff
 def identifiable(sources: int, centred: bool) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from .basis import Basis
-from .names import named_parameters
+from .sources.names import named_parameters
 
 # %% ../../nbs/lib/subspace/kinship.ipynb #b7cacdc5
 _ROWS, _MATRICES = 256, 8  # enough to tell, whatever the model's size

@@ -21,7 +21,7 @@ from .gradients.borrowing import borrowed
 from .gradients.engine import Gradients, LossFn
 from .gradients.forms import Measurable, working_dtype
 from .kinship import UNRELATED, from_another_start
-from .names import named_parameters
+from .sources.names import named_parameters
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ..lab.errors import InputError
-from .names import listed
+from .sources.names import listed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..lab.memory import require_memory
-from .checkpoints import Source
+from ..lab.machine.memory import require_memory
 from .directions import Cut, Kind, gram_of, principal, singular
 from .fit import fitted, prepare
 from .layer import Layer, dense_layer, factored_layer
-from .sources import open_sources
+from .sources.checkpoints import Source
+from .sources.reading import open_sources
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..lab.errors import InputError
-from ..lab.files import replacing
+from ..lab.jobs.files import replacing
 from .directions import Kind
 from .layer import sides_of
 

@@ -8,12 +8,12 @@ __all__ = ['seeds', 'arms', 'verdicts']
 # %% ../../../nbs/lib/studies/crop/index.ipynb #f46c622a
 import pandas as pd
 
-from ...lab.study import Records
-from ...recipe import Recipe
+from ...lab.sweeps.study import Records
 from ...runs import run  # noqa: F401  (one of the four names of a study)
 from .gates import GATES
-from .measures import judge, plausible_means, seed_table
+from .measures import gate_verdict, plausible_means, seed_table
 from .published import VERDICTS
+from ...testbed.recipe import Recipe
 
 # %% ../../../nbs/lib/studies/crop/index.ipynb #609b9865
 seeds = range(5)
@@ -39,7 +39,11 @@ def verdicts(records: Records) -> pd.DataFrame:
     table = seed_table(records)
     means, plausible = table.mean().to_dict(), plausible_means(table).to_dict("records")
     rows = {
-        name: {"question": gate.__doc__, "published": VERDICTS.get(name, "open"), **judge(gate, means, plausible)}
+        name: {
+            "question": gate.__doc__,
+            "published": VERDICTS.get(name, "open"),
+            **gate_verdict(gate, means, plausible),
+        }
         for name, gate in GATES.items()
     }
     return pd.DataFrame.from_dict(rows, orient="index")

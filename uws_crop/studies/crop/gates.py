@@ -10,8 +10,8 @@ __all__ = ['Means', 'READABLE', 'BAND', 'CUT_ONLY_SHARE', 'PARTIAL_SHARE', 'MARG
 # %% ../../../nbs/lib/studies/crop/gates.ipynb #ff9e39f3
 from collections.abc import Mapping
 
-from ...grammars.colours import OPS
 from ...policies import pull_kept
+from ...testbed.grammars.colours import OPS
 
 # %% ../../../nbs/lib/studies/crop/gates.ipynb #27fff040
 Means = Mapping[tuple[str, str], float]

@@ -10,11 +10,11 @@ import math
 
 import pandas as pd
 
-from ...lab.estimates import Estimate, estimate
-from ...lab.study import Records
+from ...lab.sweeps.study import Records
 from .. import crop
 from . import gates
 from .measures import seed_table
+from ..shared.estimates import Estimate, estimate
 
 # %% ../../../nbs/lib/studies/crop/prose.ipynb #33841be6
 def relation(difference: Estimate) -> str:

@@ -11,15 +11,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from ...grammars.colours import LINE, OP_ROLE, ROLES
 from ...lab.records import Record
-from ...lab.study import Records
+from ...lab.sweeps.study import Records
 from ...policies import POLICIES, pull_kept, weigh
-from ...recipe import Recipe, schedule
 from ...sampler import visit_patterns
 from .. import crop
 from .measures import scalars
 from .published import PUBLISHED
+from ...testbed.grammars.colours import LINE, OP_ROLE, ROLES
+from ...testbed.recipe import Recipe, schedule
 
 # %% ../../../nbs/lib/studies/crop/tables.ipynb #9c351937
 def _runs(records: Records, arms: Iterable[str] | None) -> Iterator[tuple[str, Record]]:

@@ -22,8 +22,10 @@ from torch import nn
 
 from ...lab.config import Config
 from ...lab.errors import InputError
-from ...lab.fingerprint import fingerprint
+from ...lab.jobs.fingerprint import fingerprint
 from ...lab.records import Record, environment, make_record
+from ..shared.zoo.digits import Images, split_digits
+from ..shared.zoo.mlp import Batch, accuracy, losses, mlp, shuffled, train
 from uws_crop.subspace import (
     Basis,
     ImportanceSampler,
@@ -37,8 +39,6 @@ from uws_crop.subspace import (
     summarise_stability,
 )
 from ...subspace.kinship import UNRELATED
-from ...zoo.digits import Images, split_digits
-from ...zoo.mlp import Batch, accuracy, losses, mlp, shuffled, train
 
 # %% ../../../nbs/lib/studies/digits/experiment.ipynb #4083090f
 class Digits(Config):

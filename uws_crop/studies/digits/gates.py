@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...lab.estimates import Estimate, estimate, judge
-from ...lab.study import Records
+from ...lab.sweeps.study import Records
+from ..shared.estimates import Estimate, estimate, judge
 
 # %% ../../../nbs/lib/studies/digits/gates.ipynb #92f17cba
 def _table(records: Records, columns: list[str], rows: Callable[[dict], Iterable[dict[str, Any]]]) -> pd.DataFrame:

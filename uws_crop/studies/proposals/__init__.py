@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...lab.config import Config
-from ...lab.fingerprint import fingerprint
+from ...lab.jobs.fingerprint import fingerprint
 from ...lab.records import Record, environment, make_record
 from .costs import Costs, measure_costs
 from .rankings import Rankings, measure_rankings

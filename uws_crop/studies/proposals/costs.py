@@ -18,15 +18,15 @@ from torch import nn
 from ...lab.config import Config
 from .criteria import KEEP
 from .rankings import late_layers, places
+from ..shared.zoo.digits import Images, split_digits
+from ..shared.zoo.mlp import losses
+from ..shared.zoo.patches import PATCHES, PatchTransformer
 from ...subspace import Basis, fit_basis
 from ...subspace.cost import TOKENS, count_flops, forward_flops, scale_table
 from ...subspace.proposals.amortised import activations
 from ...subspace.proposals.gate import Gate
 from ...subspace.proposals.sdef import entropy_gap
 from ...subspace.scores import Scorer
-from ...zoo.digits import Images, split_digits
-from ...zoo.mlp import losses
-from ...zoo.patches import PATCHES, PatchTransformer
 
 # %% ../../../nbs/lib/studies/proposals/costs.ipynb #8da63570
 class Costs(Config):

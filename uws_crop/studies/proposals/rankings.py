@@ -17,15 +17,15 @@ from torch import Tensor, nn
 
 from ...lab.config import Config
 from .criteria import FRACTIONS, KEEP
+from ..shared.zoo.digits import Images, split_digits
+from ..shared.zoo.mlp import accuracy, losses, shuffled, train
+from ..shared.zoo.patches import PatchTransformer
 from ...subspace import Basis, fit_basis, score, select
 from ...subspace.proposals.amortised import Amortised
 from ...subspace.proposals.gate import Gate
 from ...subspace.proposals.proxy import score_by_proxy, transfer
 from ...subspace.proposals.ranks import compare_rankings
 from ...subspace.proposals.sdef import entropy_gap, typology
-from ...zoo.digits import Images, split_digits
-from ...zoo.mlp import accuracy, losses, shuffled, train
-from ...zoo.patches import PatchTransformer
 
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #929ea6aa
 class Rankings(Config):

@@ -13,11 +13,11 @@ from typing import Any
 import pandas as pd
 from scipy import stats
 
-from ...lab.estimates import Estimate, estimate
-from ...lab.study import Records
+from ...lab.sweeps.study import Records
 from .criteria import CRITERIA, FRACTIONS, KEEP, Criterion, Limit
 from .rankings import SCORES, Rankings
 from .spectra import TARGETS
+from ..shared.estimates import Estimate, estimate
 from ...subspace.cost import STEP
 
 # %% ../../../nbs/lib/studies/proposals/scoreboard.ipynb #9baa9895

@@ -14,10 +14,10 @@ from pydantic import PositiveFloat
 from torch import nn
 
 from ..digits.experiment import Digits, Setting
+from ..shared.zoo.mlp import accuracy, shuffled, train
 from ...subspace import constrain, effective_rank
 from ...subspace.proposals.confidence import direction_confidence
 from ...subspace.proposals.sser import spectral_penalty
-from ...zoo.mlp import accuracy, shuffled, train
 
 # %% ../../../nbs/lib/studies/proposals/spectra.ipynb #dc7d8014
 class Spectra(Digits):

@@ -20,15 +20,15 @@ from torch.utils.data import DataLoader
 from ...anchor import make_pools
 from ...anchoring import Anchor, Windows, collate
 from ...lab.config import Config, refuse_unknown
-from ...lab.device import has_bfloat16
-from ...lab.fingerprint import fingerprint
+from ...lab.jobs.fingerprint import fingerprint
+from ...lab.machine.device import has_bfloat16
 from ...lab.records import Record, environment, make_record
 from ...policies import Policy, weigh
 from ...probes.fragments import fragment_lean, span_margin
 from ...sampler import cut
+from ..shared.zoo.fortunes import FORTUNES, read_fortunes
+from ..shared.zoo.gpt2 import IGNORED, Prefix, Tail, commonest, load_gpt2
 from ...tape import Tape
-from ...zoo.fortunes import FORTUNES, read_fortunes
-from ...zoo.gpt2 import IGNORED, Prefix, Tail, commonest, load_gpt2
 
 # %% ../../../nbs/lib/studies/text/experiment.ipynb #670ac290
 OTHERS = ("art", "education", "food", "humorists", "law", "literature", "men-women", "people", "politics", "wisdom")

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ...lab.errors import InputError
 from ..basis import Basis
-from ..checkpoints import Source
 from ..directions import RESOLUTION
 from ..fit import fitted, prepare
 from ..layer import Layer
-from ..sources import open_sources
+from ..sources.checkpoints import Source
+from ..sources.reading import open_sources
 from ..stability import coordinates, matched_noise
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ...lab.errors import InputError
-from ..checkpoints import Source
 from ..fit import fit_basis
 from ..gradients.engine import LossFn
 from .ranks import compare_rankings
 from ..scores import score
+from ..sources.checkpoints import Source
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from ...lab.errors import InputError
 from ..basis import Basis, project
-from ..checkpoints import Source, open_checkpoint
 from ..gradients.batches import check_batches
 from ..gradients.borrowing import borrowed
 from ..gradients.engine import LossFn, example_losses
-from ..names import listed, match, named_parameters
 from ..scores import offsets_from_mean
+from ..sources.checkpoints import Source, open_checkpoint
+from ..sources.names import listed, match, named_parameters
 
 # %% ../../../nbs/lib/subspace/proposals/sdef.ipynb #67073499
 def _restricted(model: nn.Module, basis: Basis, origin: Source | None) -> dict[Tensor, Tensor]:

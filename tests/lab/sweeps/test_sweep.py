@@ -1,0 +1,134 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from commands import copy_project, run, start, wait_until
+
+from uws_crop.lab.config import Config
+from uws_crop.lab.errors import InputError
+from uws_crop.lab.records import read_record
+from uws_crop.lab.sweeps.study import plan, read_study
+from uws_crop.lab.sweeps.sweep import Sweep, run_sweep
+
+COMMAND = "papermill nbs/study.ipynb -p study coins -p out out"
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copy(Path(__file__).with_name("coins.py"), copy_project(tmp_path) / "uws_crop/studies")
+    return tmp_path
+
+
+@pytest.fixture
+def coins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    return __import__("coins")
+
+
+def waiting(project, count):
+    return wait_until(
+        lambda: pids if len(pids := [int(path.stem) for path in project.glob("*.pid")]) >= count else None
+    )
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_failed_runs_are_reported_last_and_stop_nothing(project):
+    output = run(project, f"{COMMAND} -p arms dies,raises,fair -p workers 1", status=1)
+    report = output[output.index("Error: 2 records are usable") :]
+    assert "raises-s0, raises-s1 failed: RuntimeError: it rolled away" in report
+    assert "dies-s0, dies-s1 failed: Its process died" in report
+    assert sorted(path.name for path in (project / "out").glob("[!.]*")) == ["fair-s0.json", "fair-s1.json"]
+
+
+def test_only_sound_records_are_reused_and_none_is_overwritten(coins, tmp_path, capsys):
+    sweep, out = Sweep(arms="fair", seeds="0-3", out="out", workers=1), tmp_path / "out"
+    first = run_sweep(coins, sweep)
+    assert len({record["result"]["pid"] for record in first.all()}) == 1  # one worker, so it would compile once
+
+    (out / "fair-s1.json").write_text(json.dumps(first.records["fair"][1] | {"result": {"pid": 0}}))
+    (out / "fair-s2.json").write_text((out / "fair-s2.json").read_text()[:50])
+    shutil.copy(out / "fair-s0.json", out / "fair-s3.json")
+    before = {path: path.read_bytes() for path in out.glob("*.json")}
+    found = run_sweep(coins, sweep)
+    assert found.records == {"fair": {0: first.records["fair"][0]}} == read_study(coins, out).records
+    for problem, cause in zip(
+        found.problems, ["s1.json does not match", "s2.json is not a readable", "seed is 0, not 3"], strict=True
+    ):
+        assert cause in problem
+    assert "1 records reused (1 from other training code)" in capsys.readouterr().err
+    assert "steps is 1, not 5" in run_sweep(coins, sweep.but(steps=5)).problems[0]
+    assert {path: path.read_bytes() for path in out.glob("*.json")} == before
+
+
+@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_sweep_leaves_no_worker(project, sign):
+    process = start(project, f"{COMMAND} -p arms fair,slow -p workers 2")
+    workers = waiting(project, 2)
+    wait_until(lambda: len(list(project.glob("out/*.json"))) == 2)
+    os.killpg(process.pid, sign)
+    process.communicate(timeout=60)
+    assert process.returncode == (130 if sign == signal.SIGINT else -sign)
+    wait_until(lambda: all(map(gone, workers)), seconds=20)
+
+
+def test_a_dask_cluster_survives_a_killed_worker(project):
+    quiet, loopback = {"stdout": None}, "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
+    cluster = [
+        start(
+            project,
+            f"dask scheduler {loopback} --port 0 --scheduler-file cluster.json",
+            **quiet,
+        )
+    ]
+    try:
+        address = json.loads(wait_until(lambda: "".join(path.read_text() for path in project.glob("cluster.json"))))[
+            "address"
+        ]
+        options = f"{loopback} --nthreads 1 --no-nanny"
+        cluster += [start(project, f"dask worker {address} {options}", **quiet) for _ in range(2)]
+        sweep = start(project, f"{COMMAND} -p arms slow -p seeds 0-5 -p scheduler {address}")
+        cluster.append(sweep)
+        victim, survivor = waiting(project, 2)
+        os.kill(victim, signal.SIGKILL)
+        (project / "go").touch()
+        output = sweep.communicate(timeout=120)[0]
+        assert sweep.returncode == 0, output
+    finally:
+        for process in cluster:
+            process.kill()
+            process.wait()
+    records = [read_record(project / f"out/slow-s{seed}.json") for seed in range(6)]
+    assert [(record["config"]["seed"], record["result"]["pid"]) for record in records] == [
+        (seed, survivor) for seed in range(6)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"arms": "fare"}, "Did you mean 'fair'"),
+        ({"seeds": "0,x"}, "Bad `seeds`"),
+        ({"seeds": "0,3-1"}, "a range goes upwards"),
+        ({"seeds": "0-999999"}, "at most 10,000"),
+    ],
+)
+def test_bad_parameters(coins, parameters, message):
+    with pytest.raises(InputError, match=message):
+        run_sweep(coins, Sweep(**parameters))
+
+
+def test_steps_are_refused_for_a_study_that_has_none():
+    with pytest.raises(InputError, match="no `steps` to shorten"):
+        plan(SimpleNamespace(arms={"only": Config()}), steps=5)
