@@ -31,6 +31,12 @@ class Engine:
         """That of the matrix products."""
         return str(self.ops.products or torch.float32).removeprefix("torch.")
 
+    @property
+    def facts(self) -> dict[str, str]:
+        """What decides how a result is rounded, so a run may be resumed only by an engine with the same."""
+        routines = "plain PyTorch" if self.ops.attend is PLAIN.attend else "kernels"
+        return {"device": self.device.type, "precision": self.precision, "routines": routines}
+
     def in_float32(self) -> "Engine":
         """The same engine with float32 products, for final measurements."""
         return replace(self, ops=replace(self.ops, products=None))
@@ -42,7 +48,7 @@ EAGER = Engine(torch.device("cpu"), PLAIN)
 def choose_engine(settings: Settings, steps: int = KERNEL_STEPS) -> Engine:
     """The fastest engine that the settings allow, for a job of that many steps."""
     device, ops = find_device(settings.device), PLAIN
-    if device.type == "cpu" and steps >= KERNEL_STEPS:
+    if device.type == "cpu" and settings.kernels and steps >= KERNEL_STEPS:
         from uws_crop.testbed.kernels.attention import Attend  # importing numba takes a while too
         from uws_crop.testbed.kernels.pointwise import Gelu, Mix, TokenLosses, multiply
 

@@ -25,10 +25,11 @@ class Settings(Config):
     data: Path = Path("data")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
+    kernels: bool = True
     workers: int | None = Field(None, ge=1, le=1024)
     scheduler: str | None = None
 
-    @field_validator("device", "precision", "workers", "scheduler", mode="before")
+    @field_validator("device", "precision", "kernels", "workers", "scheduler", mode="before")
     @classmethod
     def _in_any_case(cls, value: object, about: ValidationInfo) -> object:
         if str(value).lower() in ("auto", "none"):
