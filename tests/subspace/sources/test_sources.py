@@ -12,7 +12,8 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from uws_crop.lab.errors import InputError
-from uws_crop.subspace import Basis, checkpoints, fit_basis, sources
+from uws_crop.subspace import Basis, fit_basis
+from uws_crop.subspace.sources import checkpoints, reading
 from uws_crop.subspace.sources.names import named_parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -220,7 +221,7 @@ def test_adapters_that_do_not_belong_together_are_refused(tmp_path):
 
 
 def test_a_large_base_is_read_on_demand_and_checked(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_EAGER_BYTES", 0)
+    monkeypatch.setattr(reading, "_EAGER_BYTES", 0)
     base.save_pretrained(tmp_path / "base")
     models, folders = adapt(GPT2LMHeadModel.from_pretrained(tmp_path / "base"), tmp_path, LoraConfig(r=2))
     expected, file = fit_basis(merged(models), 2, "feature", base), tmp_path / "basis"
