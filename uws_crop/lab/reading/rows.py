@@ -7,6 +7,7 @@ __all__ = ['Row', 'quoted', 'find_column', 'as_text', 'RowFile']
 
 # %% ../../../nbs/lib/lab/reading/rows.ipynb #ae1ddceb
 import csv
+import hashlib
 import json
 import re
 import textwrap
@@ -127,6 +128,7 @@ class RowFile:
         if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"):
             raise InputError(f"`{parameter}` must be one .jsonl, .csv, .tsv or .parquet file, not {path}.")
         self.is_parquet = suffix == ".parquet"
+        self.suffix = suffix  # of a file that holds some of these rows
         with self._opened() as file:
             self._dialect = _header(file, wanted) if suffix.endswith("sv") else None
             self.separator = self._dialect[1] if self._dialect else None
@@ -134,6 +136,11 @@ class RowFile:
             if self.is_parquet:
                 facts = pq.read_metadata(path)
                 self.size = sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups))
+
+    def digest(self) -> str:
+        """The SHA-256 of the contents."""
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def where(self, number: int) -> str:
         """A row's place, for a message."""
