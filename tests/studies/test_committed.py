@@ -1,4 +1,4 @@
-"""The committed records are whole, and the figures that the README and the manual quote are theirs."""
+"""The committed records are whole, and they bear out the README, the landing page and the manual."""
 
 from functools import cache
 
@@ -6,12 +6,14 @@ import pytest
 from commands import ROOT
 
 from uws_crop.lab.sweeps.study import find_study, read_study
-from uws_crop.studies import text
+from uws_crop.studies import proposals, text
+from uws_crop.studies.crop import gates as crop
 from uws_crop.studies.crop.prose import Findings
 from uws_crop.studies.digits import gates as digits
-from uws_crop.studies.shared.trials.claims import reached, readings
+from uws_crop.studies.proposals import scoreboard
+from uws_crop.studies.shared.estimates import judge
 
-README = " ".join((ROOT / "README.md").read_text().split())
+README, LANDING = (" ".join((ROOT / page).read_text().split()) for page in ("README.md", "index.qmd"))
 
 
 @cache
@@ -28,15 +30,51 @@ def test_the_crop_figures():
     ours = Findings(survey("crop").records)
     for arm in ("all", "whole", "control"):
         assert f"| `{arm}` | {ours.level('fragment_lean', arm):.2f} | {ours.level('op_margin', arm):.2f} |" in README
-    assert ours.reproduction().value_counts().to_dict() == {"reproduces": 2, "too noisy to call": 4}
-    lean = text.gates.measures(survey("text").records).fragment_lean.groupby("arm").mean()
-    assert f"lean {lean['all']:.2f} under `all`, and {lean['whole']:.2f} under `whole`" in README
 
 
-def test_the_digits_figures():
+def test_only_h3_reproduces_firmly():
+    ours = Findings(survey("crop").records)
+    assert list(ours.verdicts.query("firm and published != 'open'").index) == ["H2", "H3"]
+    assert list(ours.verdicts.verdict[["H2", "H3"]]) == list(ours.verdicts.published[["H2", "H3"]]) == ["miss", "pass"]
+    assert ours.failing() == ["cut-only", "whole-tied"]  # the source's were `cut-only` and the two short arms
+    assert all("only this one (H3) reproduces firmly" in page for page in (README, LANDING))
+    assert "only `cut-only` misses in both" in README
+    assert f"Here it removes {crop.removed(ours.table.mean().to_dict(), 'half'):.0%}" in README
+
+
+def test_real_text_is_compared_at_equal_pull():
+    means = text.gates.measures(survey("text").records).groupby("arm").mean()
+    lean, auroc = means.fragment_lean, means.auroc
+    assert (
+        f"lean {lean['all-matched']:.2f} if every cut span is pulled, and {lean['whole']:.2f} under `whole`" in README
+    )
+    for page in README, LANDING:
+        assert f"AUROC of {auroc['whole']:.2f}, against {auroc['all-matched']:.2f}" in page
+
+
+@pytest.mark.parametrize(
+    ("measure", "verdict", "sentence"),
+    [
+        (
+            "matched_iid",
+            "unresolved",
+            "by {ours} points, so the published gain ({theirs}, from three seeds) is unresolved",
+        ),
+        ("final_iid", "supported", "{theirs}, did reproduce: {ours}"),
+        ("final_ood", "contradicted", "{theirs}, did not: {ours}"),
+    ],
+)
+def test_the_published_effects_of_filtering(measure, verdict, sentence):
+    [claim] = [claim for claim in digits.CLAIMS if claim.published and claim.measure == measure]
+    effect = digits.difference(digits.outcomes(survey("digits").records), claim)
+    assert judge(effect, claim.published) == verdict
+    assert sentence.format(ours=f"{effect:+.2f}", theirs=f"{claim.published:+.2f}".replace("-", "−")) in README
+    if measure == "matched_iid":
+        assert f"at equal examples by {effect:+.2f} points" in LANDING
+
+
+def test_the_figures_for_flipped_labels():
     records = survey("digits").records
-    gain = digits.difference(digits.outcomes(records), digits.Claim("filtering", "baseline", "matched_iid"))
-    assert f"changes accuracy by {gain:+.2f} points" in README
     auroc = digits.detection(records).pivot_table("auroc", ["arm", "start", "score"], "step")
     share, agreement = (auroc.loc[("flipped", "same", score), 10] for score in ("share", "agreement"))
     assert f"AUROC of {share:.2f}, and `agreement` {agreement:.2f}" in README
@@ -46,14 +84,20 @@ def test_the_digits_figures():
         assert f"| {cells} |" in (ROOT / "docs/subspace.md").read_text(), row
 
 
-@pytest.mark.parametrize(("name", "arm"), [("language", "junk"), ("vision", "flipped")])
-def test_the_figures_of_pretrained_models(name, arm):
-    ours, unselected = (reached(readings(survey(name).records), arm, method) for method in ("agreement", "all data"))
-    assert f"{ours.mean:.0f}% [{ours.low:.0f}, {ours.high:.0f}]" in README and f" {unselected.mean:.0f}%" in README
+@pytest.mark.parametrize("score", ["share", "agreement"])
+@pytest.mark.parametrize("rival", ["all data, with half its examples", "all data, in equal time"])
+def test_no_score_meets_the_goal_or_saves_time_in_any_of_ten_settings(score, rival):
+    tables = [find_study(name).verdicts(survey(name).records) for name in ("language", "vision", "shift", "diverse")]
+    found = [verdict for table in tables for verdict in table.verdict[table.claim == f"{score} beats {rival}"]]
+    assert len(found) == 10 and "supported" not in found
+    assert all("Each score met it in none of [ten settings]" in page for page in (README, LANDING))
 
 
-@pytest.mark.parametrize("name", ["language", "vision", "shift", "diverse"])
-def test_no_score_clearly_wins_in_equal_time(name):
-    claims = find_study(name).verdicts(survey(name).records)
-    outcomes = set(claims.verdict[claims.claim.str.endswith("in equal time")])
-    assert outcomes and "supported" not in outcomes
+def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
+    records = survey("proposals").records
+    by_share, by_agreement = (scoreboard.fates(proposals.verdicts(records, by)) for by in ("share", "agreement"))
+    assert [name for name, fate in by_share.items() if not fate.startswith("killed")] == ["confidence"]
+    assert len(by_share) == 6 and by_agreement["proxy"] == "kept"
+    real, noise = scoreboard.measures(records)[["confidence.passes", "confidence.noise_passes"]].mean()
+    assert noise >= real and f"admits {real:.0f}% of real directions, and {noise:.0f}% of pure noise's" in README
+    assert all("The sixth passes a gate that noise passes too" in page for page in (README, LANDING))
