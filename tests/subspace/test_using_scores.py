@@ -30,6 +30,14 @@ def test_select_is_a_sort_within_each_group(rows, keep, highest):
     assert list(found) == [i for i in order if i in kept]
 
 
+@pytest.mark.parametrize(
+    ("by", "best"), [("loss", 1), ("grad_norm", 1), ("delta_h", 1), ("agreement", 2), ("share_random", 2), ("mine", 2)]
+)
+def test_the_direction_follows_the_score_unless_it_is_given(by, best):
+    scores = pd.DataFrame({by: [math.nan, 1, 3, 2]})
+    assert [select(scores, by, 0.25, highest=highest).item() for highest in (None, False, True)] == [best, 1, 2]
+
+
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda labels: pd.Series(labels, index=[3, 2, 1, 0])])
 def test_groups_go_by_position_and_the_result_by_index(form):
     scores = pd.DataFrame({"agreement": [4, 3, 1, 2]}, index=[10, 11, 12, 13])
