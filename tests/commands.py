@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+from safetensors import safe_open
+
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 
@@ -45,3 +47,9 @@ def wait_until(condition, seconds=300):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def weights_hash(folder):
+    """The file's own bytes will not do: safetensors writes its metadata in any order."""
+    with safe_open(folder / "weights.safetensors", "numpy") as file:
+        return file.metadata()["sha256"]

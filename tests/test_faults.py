@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 import torch
-from commands import ROOT, wait_until
+from commands import ROOT, wait_until, weights_hash
 from safetensors.torch import load_file, save_file
 
 from uws_crop import runs
@@ -41,7 +41,6 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(runs, "POINT_STEPS", 1)
     monkeypatch.setattr(runs, "probe", lambda *_: measures)
     monkeypatch.setattr(runs, "quick_alignment", lambda *_: measures)
-    monkeypatch.setattr("uws_crop.run_folder.fingerprint", lambda _: runs.CODE)
     monkeypatch.setattr(sweep, "executor", lambda *_: ThreadPoolExecutor(1))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a forked process has no other
@@ -51,7 +50,7 @@ def quick(monkeypatch, tmp_path):
 
 @pytest.fixture
 def coins(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/lab")
+    monkeypatch.syspath_prepend(ROOT / "tests/lab/sweeps")
     return __import__("coins")
 
 
@@ -107,7 +106,7 @@ def test_a_run_survives_twenty_kills():
     kill_twenty_times(lambda: run_in_folder(recipe, OUT))
     assert load_file(checkpoint)["done"] >= 20
     assert run_in_folder(recipe, OUT)[1]["result"] == unbroken["result"]
-    assert (OUT / "weights.safetensors").read_bytes() == (folder / "weights.safetensors").read_bytes()
+    assert weights_hash(OUT) == weights_hash(folder)
 
 
 def test_a_sweep_survives_twenty_kills(coins, monkeypatch):
@@ -205,11 +204,11 @@ def test_a_damaged_file_is_named_and_left_alone(damage, monkeypatch):
 def test_a_file_copied_from_another_run_is_refused(monkeypatch):
     ours = interrupted(TINY, "ours", monkeypatch)
     shutil.copy(interrupted(TINY.but(seed=1), "theirs", monkeypatch), ours)
-    with pytest.raises(InputError, match=r"checkpoint\.safetensors is from another run: seed is 1, not 0"):
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors is from another job: seed is 1, not 0"):
         run_in_folder(TINY, "ours")
     run_in_folder(TINY.but(seed=1), "theirs")
     shutil.copy("theirs/record.json", "ours")
-    with pytest.raises(InputError, match=r"record\.json is from another run"):
+    with pytest.raises(InputError, match=r"record\.json is from another job"):
         run_in_folder(TINY, "ours")
     assert ours.exists() and read_record("ours/record.json")["config"]["seed"] == 1
 
@@ -218,7 +217,7 @@ def test_weights_with_no_hash_open_and_a_wrong_path_is_named():
     weights = TINY.but(seed=5).new_model().state_dict()
     save_file(weights, "weights.safetensors", {"uws_crop": f'{{"config": {TINY.model_dump_json()}}}'})
     assert torch.equal(load_model("weights.safetensors")[0].embedding, weights["embedding"])
-    with pytest.raises(InputError, match="is not a file"):
+    with pytest.raises(InputError, match="cannot be read as a run's"):
         load_model(".")
 
 

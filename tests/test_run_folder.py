@@ -1,7 +1,13 @@
+import hashlib
+import json
+import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
+from commands import ROOT, weights_hash
+from safetensors.torch import load_file, save_file
 
 from uws_crop import run_folder, runs
 from uws_crop.lab.errors import InputError
@@ -31,7 +37,7 @@ def test_the_kernels_resume_exactly(monkeypatch):
         run_in_folder(recipe, "broken")
     folder, record = run_in_folder(recipe, "broken")
     assert record["result"] == expected["result"] == runs.run(recipe)["result"]
-    assert contents(folder)["weights.safetensors"] == contents(unbroken)["weights.safetensors"]
+    assert weights_hash(folder) == weights_hash(unbroken)
 
 
 def test_another_run_is_never_resumed_or_overwritten(tmp_path, monkeypatch):
@@ -40,16 +46,52 @@ def test_another_run_is_never_resumed_or_overwritten(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"tau is 0\.1, not 0\.2"):
         run_in_folder(TINY.but(tau=0.2), "out")
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "fingerprint", lambda _: "edited")
-        with pytest.raises(InputError, match="Restart the kernel"):
-            run_in_folder(TINY, "out")
-        patch.setattr(run_folder, "CODE", "edited")
-        with pytest.raises(InputError, match="training code differs"):
+        patch.setattr(run_folder, "fingerprint", lambda *_, **__: "edited")
+        with pytest.raises(InputError, match="its code differs"):
             run_in_folder(TINY, "out")
     assert contents(folder) == before
     (folder / "run.json").unlink()
-    with pytest.raises(InputError, match="files of another run"):
+    with pytest.raises(InputError, match="files of another job"):
         run_in_folder(TINY, "out")
+
+
+def test_a_subclass_with_its_own_tape_or_model_is_another_run():
+    own = {"__module__": Recipe.__module__}  # as in a notebook, there is no file of its own to hash
+
+    def tape(self):
+        return replace(TINY.tape(), tokens=TINY.tape().tokens[::-1].copy())
+
+    colours, record = run_in_folder(TINY)
+    for name, method in {
+        "tape": {"tape": tape},
+        "model": {"new_model": lambda _: TINY.but(seed=9).new_model()},
+    }.items():
+        recipe = type("Mine", (Recipe,), own | method)(**dict(TINY))
+        with pytest.raises(InputError, match=f"its {name} differs"):
+            run_in_folder(recipe, colours)
+        assert run_in_folder(recipe)[1]["result"] != record["result"]
+
+
+def test_a_folder_of_the_first_release_is_left_alone(tmp_path):
+    (folder := tmp_path / "old").mkdir()
+    (folder / "run.json").write_text(json.dumps({"config": TINY.model_dump(), "training code": "0" * 64}))
+    shutil.copy(ROOT / "data/crop/all-s0.safetensors", folder / "weights.safetensors")
+    before = contents(folder)
+    with pytest.raises(InputError, match="earlier release"):
+        run_in_folder(TINY, folder)
+    assert contents(folder) == before
+
+
+def test_weights_of_the_first_release_open_and_are_verified():
+    weights, about = load_file(ROOT / "data/crop/all-s0.safetensors"), {"config": Recipe().model_dump()}
+    content = json.dumps(about).encode() + b"".join(weights[name].numpy().tobytes() for name in sorted(weights))
+    metadata = {"uws_crop": json.dumps(about | {"sha256": hashlib.sha256(content).hexdigest()})}
+    save_file(weights, "old.safetensors", metadata)
+    for path in ("old.safetensors", ROOT / "data/crop/all-s0.safetensors"):
+        torch.testing.assert_close(dict(load_model(path)[0].state_dict()), weights, rtol=0, atol=0)
+    save_file(weights | {"embedding": -weights["embedding"]}, "edited.safetensors", metadata)
+    with pytest.raises(InputError, match="does not match its SHA-256"):
+        load_model("edited.safetensors")
 
 
 def test_another_precision_is_another_run(tmp_path):
@@ -82,7 +124,7 @@ def test_saved_weights_are_the_trained_model():
     assert model.readout is None and model.separator == 229
     assert runs.quick_alignment(model, recipe.op) == record["result"]["final"]
     torch.save({}, folder / "weights.safetensors")
-    with pytest.raises(InputError, match="is not from a run"):
+    with pytest.raises(InputError, match="cannot be read as a run's"):
         load_model(folder / "weights.safetensors")
 
 

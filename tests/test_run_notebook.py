@@ -2,12 +2,13 @@ import json
 import os
 import pty
 import signal
+import shutil
 import subprocess
 
 import click
 import nbformat
 import pytest
-from commands import ROOT, copy_project, run, start, wait_until
+from commands import ROOT, copy_project, run, start, wait_until, weights_hash
 from papermill.cli import papermill
 
 from uws_crop.lab.notebook import hook
@@ -67,7 +68,7 @@ def test_in_a_terminal_with_piped_input_after_kills_and_after_an_edit(project):
     assert "Resuming" in process.communicate()[0]
     run(project, f"{COMMAND} -p out broken")
     assert read_record(project / "broken/record.json")["result"] == unbroken["result"]
-    assert (project / "broken/weights.safetensors").read_bytes() == (folder / "weights.safetensors").read_bytes()
+    assert weights_hash(project / "broken") == weights_hash(folder)
 
     for path in (project / "nbs/lib/anchor.ipynb", project / "uws_crop/anchor.py"):
         path.write_text(path.read_text().replace("(-tau * (", "(-9 * tau * ("))
@@ -80,16 +81,40 @@ def test_in_a_terminal_with_piped_input_after_kills_and_after_an_edit(project):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("command", "message"),
     [
-        ("-p policy hole", "Did you mean 'whole'? The choices are: all, whole, half"),
-        ("-p newline-mask true", "Did you mean 'newline_mask'? The choices are: policy, seed"),
+        ("run.ipynb -p policy hole", "Did you mean 'whole'? The choices are: all, whole, half"),
+        ("run.ipynb -p newline-mask true", "Did you mean 'newline_mask'? The choices are: policy, seed"),
+        ("study.ipynb -p study crpo", "Did you mean 'crop'?"),
+        ("audit.ipynb -p corpus rows.jsonl -p tokenizer any -p text_column txt", "`txt`"),
+        ("filter.ipynb -p data rows.jsonl -p model any -p basis any -p text_column txt", "no column `txt`"),
     ],
 )
-def test_a_mistake_is_one_line_and_leaves_nothing(project, arguments, message):
-    (line,) = run(project, f"papermill nbs/run.ipynb {arguments}", status=1).strip().splitlines()
+def test_a_mistake_is_one_line_needs_no_torch_and_leaves_nothing(project, command, message):
+    (project / "rows.jsonl").write_text('{"text": "Some words.", "label": "plain"}\n')
+    for slow in ("torch", "transformers"):
+        (project / f"{slow}.py").write_text("raise RuntimeError('imported too soon')")
+    (line,) = run(project, f"papermill nbs/{command}", status=1).strip().splitlines()
     assert message in line
     assert not (project / "runs").exists()
+
+
+def test_a_write_up_of_other_records_replaces_no_earlier_one(project):
+    source = """from pathlib import Path
+from types import SimpleNamespace
+from uws_crop.lab.notebook.parameters import keep_notebook  # and no read_parameters()
+from uws_crop.lab.sweeps.study import read_study
+from uws_crop.testbed.recipe import Recipe
+read_study(SimpleNamespace(arms={"all": Recipe()}, seeds=[0]), ".")
+keep_notebook(Path("pages"))"""
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)]), project / "page.ipynb")
+    pages = []
+    for seed in (0, 1, 1):
+        shutil.copy(ROOT / f"data/crop/all-s{seed}.json", project)
+        run(project, "papermill page.ipynb -k python3 -l python")
+        pages.append({path.name: path.read_bytes() for path in project.glob("pages/*.ipynb")})
+    assert [len(found) for found in pages] == [1, 2, 2]
+    assert pages[2]["page.ipynb"] == pages[0]["page.ipynb"]
 
 
 def test_other_notebooks_are_left_to_papermill(tmp_path):

@@ -6,114 +6,42 @@
 __all__ = ['load_model', 'run_in_folder']
 
 # %% ../nbs/lib/run_folder.ipynb #3fa6d0d0
-import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
-
-from .lab.errors import InputError
-from .lab.jobs.files import claim, replacing
 from .lab.jobs.fingerprint import fingerprint
+from .lab.jobs.folder import Job, enter
+from .lab.jobs.tensors import read_tensors, write_tensors
 from .lab.machine.memory import require_memory
 from .lab.machine.settings import load_settings, output_folder
 from .lab.notebook.progress import progress, say
-from .lab.records import Record, config_differences, digest, read_record, write_record
-from .policies import weigh
-from .runs import CODE, History, finish
-from .sampler import visit_patterns
+from .lab.records import Record
+from .runs import History, finish
 from .testbed.engine import Engine, choose_engine
-from .testbed.grammars.colours import LINE, OP_ROLE
 from .testbed.ngpt import NGPT
 from .testbed.recipe import Recipe
 from .testbed.train import Trainer
 
 # %% ../nbs/lib/run_folder.ipynb #f544dbdc
 _RECORD, _WEIGHTS, _CHECKPOINT = "record.json", "weights.safetensors", "checkpoint.safetensors"
-
-
-def _identity(recipe: Recipe, engine: Engine) -> dict[str, str]:
-    if fingerprint("uws_crop.runs") != CODE:
-        raise InputError("The training code has changed since it was imported. Restart the kernel and run again.")
-    pull = weigh(recipe.policy, visit_patterns(LINE, recipe.window, (OP_ROLE, OP_ROLE))[0])
-    return {
-        "training code": CODE,
-        "policy": digest([part.tolist() for part in pull]),
-        "device": engine.device.type,
-        "precision": engine.precision,
-    }
-
-
-def _enter(folder: Path, recipe: Recipe, identity: dict[str, str]) -> None:
-    """Mark a new folder as this run's, or check that a used one is."""
-    marker, remedy = folder / "run.json", "It is left as it is. Choose another `out`, or leave `out` unset."
-    if not marker.exists():
-        if any((folder / name).exists() for name in (_RECORD, _WEIGHTS, _CHECKPOINT)):
-            raise InputError(f"{folder} holds files of another run. {remedy}")
-        with replacing(marker) as scratch:
-            scratch.write_text(json.dumps({"config": recipe.model_dump(), **identity}, indent=1))
-    try:
-        theirs = json.loads(marker.read_bytes())
-        differences = config_differences(theirs["config"], recipe)
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{marker} is damaged, so the run in that folder is unknown. {remedy}") from None
-    if differences := differences or [f"its {name} differs" for name in identity if theirs.get(name) != identity[name]]:
-        raise InputError(f"{folder} holds another run: {'; '.join(differences)}. {remedy}")
-
-# %% ../nbs/lib/run_folder.ipynb #e9b854fc
-def _digest(tensors: dict[str, Tensor], about: dict[str, Any]) -> str:
-    sha = hashlib.sha256(json.dumps(about).encode())
-    for name in sorted(tensors):
-        sha.update(tensors[name].cpu().numpy().tobytes())
-    return sha.hexdigest()
-
-
-def _write(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(save(tensors, {"uws_crop": json.dumps(about | {"sha256": _digest(tensors, about)})}))
-
-
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. A finished run's folder holds its `{_WEIGHTS}`.")
-    remedy = "Restore it, or " + (
-        "move it away to start again." if path.name == _CHECKPOINT else "train to a new `out`."
-    )
-    try:
-        with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-            about = json.loads(file.metadata()["uws_crop"])
-        noted = about.pop("sha256", None)  # optional in the format
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged, or is not from a run ({error}). {remedy}") from None
-    if noted and noted != _digest(tensors, about):
-        raise InputError(f"{path} does not match its SHA-256, so it was changed. {remedy}")
-    return tensors, about
+_KEY = "uws_crop"  # of the header
 
 
 def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
     """A trained model and its recipe, from a run's `weights.safetensors`."""
-    weights, about = _read(Path(path))
-    recipe = Recipe(**about["config"])
+    weights, header = read_tensors(Path(path), _KEY, f"a run's `{_WEIGHTS}`", "Restore it, or train to a new `out`.")
+    recipe = Recipe(**json.loads(header)["config"])
     model = recipe.new_model()
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
     return model, recipe
 
-# %% ../nbs/lib/run_folder.ipynb #c7b7cd10
-def _refuse_foreign(path: Path, config: dict[str, Any], recipe: Recipe) -> None:
-    if differences := config_differences(config, recipe):
-        raise InputError(f"{path} is from another run: {'; '.join(differences)}. Move it away and run again.")
-
-
-def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
+# %% ../nbs/lib/run_folder.ipynb #e9b854fc
+def _train(folder: Path, job: Job, recipe: Recipe, engine: Engine) -> None:
     trainer, history, checkpoint = Trainer(recipe, engine), History(), folder / _CHECKPOINT
     if checkpoint.exists():
-        state, about = _read(checkpoint)
-        _refuse_foreign(checkpoint, about["config"], recipe)
+        state, header = read_tensors(checkpoint, _KEY, "a checkpoint", "Restore it, or move it away to start again.")
+        job.check(checkpoint, about := json.loads(header))
         trainer.restore(state)
         history = History(**about["history"])
         say(f"Resuming from step {trainer.done}.")
@@ -122,7 +50,7 @@ def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
     with progress(recipe.steps, "step", initial=trainer.done) as bar:
 
         def after_point() -> None:
-            _write(checkpoint, trainer.state(), {"config": recipe.model_dump(), "history": asdict(history)})
+            write_tensors(checkpoint, trainer.state(), _KEY, json.dumps(job.stamp | {"history": asdict(history)}))
             bar.set_postfix_str(f"loss {history.trajectory[-1]['loss']:.3f}", refresh=False)
             bar.update(trainer.done - bar.n)
             if trainer.done == recipe.steps:
@@ -130,27 +58,24 @@ def _train(folder: Path, recipe: Recipe, engine: Engine) -> None:
                 say("Taking the final probes.")
 
         record = finish(trainer, history, after_point)
-    _write(folder / _WEIGHTS, trainer.model.state_dict(), {"config": recipe.model_dump()})
-    write_record(record, folder / _RECORD)
+    write_tensors(folder / _WEIGHTS, trainer.model.state_dict(), _KEY, json.dumps(job.stamp))
+    job.save(record, folder / _RECORD)
 
-# %% ../nbs/lib/run_folder.ipynb #9818f7e1
+# %% ../nbs/lib/run_folder.ipynb #4c0f4ecf
 def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, Record]:
     """Bring the run in `out` to its end, from wherever it stands. Returns the folder and the record."""
     engine = choose_engine(load_settings(), recipe.steps)
-    identity = _identity(recipe, engine)
     if engine.device.type == "cpu":
         require_memory(recipe.bytes_needed(), "This run", "Lower `batch`, `window`, `width` or `depth`.")
-    name = f"{recipe.slug('run')}_{digest([recipe.model_dump(exclude_defaults=True), identity])[:8]}"
-    folder = output_folder(out, name)
-    with claim(folder):
-        _enter(folder, recipe, identity)
+    job = Job(recipe, {"code": fingerprint(finish.__module__, type(recipe).__module__, starting=True)})
+    folder = output_folder(out, job.slug("run"))
+    with enter(job, folder / "run.json", [_RECORD, _WEIGHTS, _CHECKPOINT]):
         if (folder / _RECORD).exists():
             gone = "" if (folder / _WEIGHTS).exists() else f" Its `{_WEIGHTS}` is gone: a new `out` would get one."
             say(f"This run has already finished.{gone}")
         else:
-            _train(folder, recipe, engine)
-        record = read_record(folder / _RECORD)
-        _refuse_foreign(folder / _RECORD, record["config"], recipe)
+            _train(folder, job, recipe, engine)
+        record = job.load(folder / _RECORD)
         (folder / _CHECKPOINT).unlink(missing_ok=True)
     final = record["result"]["final"]
     say(f"Fragment lean {final['fragment_lean']:.3f}, op margin {final['op_margin']:.3f}.")

@@ -9,6 +9,7 @@ from commands import ROOT, run
 
 from uws_crop.audit.job import Audit, audit_in_folder
 from uws_crop.lab.errors import InputError
+from uws_crop.lab.reading.rows import RowFile
 from uws_crop.lab.records import read_record
 
 MARKUP = "<img src=x>$a$ `b`"
@@ -53,6 +54,14 @@ def test_a_folder_holds_one_audit(corpus, tmp_path):
     with pytest.raises(InputError, match="not a readable record"):
         audit_in_folder(config, out)
     assert (out / "audit.json").read_text() == '{"mine": 1}'
+
+
+def test_a_change_in_how_the_file_is_read_makes_another_audit(corpus, tmp_path, monkeypatch):
+    audit_in_folder(config := Audit(corpus=corpus, window=32), tmp_path / "out")
+    rows = RowFile.__iter__
+    monkeypatch.setattr(RowFile, "__iter__", lambda file: iter(list(rows(file))[1:]))  # which no hash of a file can see
+    with pytest.raises(InputError, match="its corpus differs"):
+        audit_in_folder(config, tmp_path / "out")
 
 
 def test_with_no_out_each_audit_has_its_own_folder(corpus, tmp_path, monkeypatch):

@@ -102,14 +102,16 @@ def test_agreement_is_refused_for_a_model_from_another_start(config):
     assert FilterJob(stranger.but(by="share")).score().share.notna().all()
 
 
-def test_selecting_again_never_rescores(bundled, tmp_path, monkeypatch):
+def test_selecting_again_scores_only_the_rows_that_it_checks(bundled, tmp_path, monkeypatch):
     shutil.copytree(bundled, tmp_path / "moved")
-    monkeypatch.setattr(example.Model, "forward", torch.no_grad()(example.Model.forward))  # scoring would be refused
+    sizes, forward = [], example.Model.forward
+    monkeypatch.setattr(example.Model, "forward", lambda model, ids: sizes.append(len(ids)) or forward(model, ids))
     job = FilterJob(Filter(out=tmp_path / "moved", by="loss", highest=False, keep=0.1, groups="quality", batch_size=7))
     assert job.estimate() == 0
     scores = job.score().assign(quality=pool(job.config).quality)
     expected = [group.nsmallest(int(0.1 * len(group) + 0.5), "loss").index for _, group in scores.groupby("quality")]
     assert list(job.select(scores)) == sorted(np.concatenate(expected))
+    assert sum(sizes) < 50
 
 
 def test_a_truncated_stability_file_is_named(bundled, tmp_path):
@@ -165,16 +167,64 @@ def test_scores_from_other_inputs_are_neither_reused_nor_lost(config, tmp_path):
     assert job.basis.ranks["mix.weight"] == (8,)
 
     for change, named in [
-        ({"rank": 3}, "`rank`"),
-        ({"max_length": 4}, "`max_length`"),
+        ({"rank": 3}, "rank is None, not 3"),
+        ({"max_length": 4}, "max_length is 512, not 4"),
         ({"sources": config.sources[1:]}, "`sources`"),
     ]:
-        with pytest.raises(InputError, match=f"a change in .*{named}"):
+        with pytest.raises(InputError, match=f"another job: .*{named}"):
             FilterJob(config.but(**change))
     pd.testing.assert_frame_equal(FilterJob(config).score(), before)
     shutil.copy(config.sources[0], weights)
-    with pytest.raises(InputError, match="a change in the model's weights"):
+    with pytest.raises(InputError, match="its model's weights differs"):
         FilterJob(config)
+
+
+@pytest.fixture
+def few(config, tmp_path):
+    pool(config)[:30].to_json(tmp_path / "few.jsonl", orient="records", lines=True)
+    return config.but(data=tmp_path / "few.jsonl")
+
+
+def test_a_change_that_no_hash_sees_is_found_by_scoring_again(few, monkeypatch):
+    FilterJob(few).score()
+    monkeypatch.setattr(F, "gelu", F.silu)
+    with pytest.raises(InputError, match="its rows now get other scores"):
+        FilterJob(few)
+
+
+def test_an_edit_that_no_checked_row_shows_is_found_by_its_hash(few, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "filter_model.py").write_text("from filter_parts import Model")
+    (tmp_path / "filter_parts.py").write_text(source := "from uws_crop.filtering.example import Model\n")
+    FilterJob(few := few.but(model="filter_model:Model")).score()
+    (tmp_path / "filter_parts.py").write_text(source + "RARE = 1")
+    del sys.modules["filter_model"], sys.modules["filter_parts"]
+    with pytest.raises(InputError, match="its code differs"):
+        FilterJob(few)
+
+
+def test_a_loss_that_draws_random_numbers_can_be_resumed(few, monkeypatch):
+    def noisy(model, rows):
+        return own_loss(model, rows) * next(draws)
+
+    draws = iter(np.random.default_rng(0).uniform(1, 2, 10_000).tolist())
+    monkeypatch.setattr(example, "noisy", noisy, raising=False)
+    few = few.but(loss=f"{example.__name__}:noisy", batch_size=1)
+    pd.testing.assert_frame_equal(FilterJob(few).score(), FilterJob(few).score())
+
+
+def test_an_edit_to_config_json_is_named(few, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    settings = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    for name in ("base", "tuned-a", "tuned-b", "tuned-c"):
+        transformers.GPT2LMHeadModel(settings).save_pretrained(tmp_path / name)
+    few = few.but(model=tmp_path / "base", weights=None, origin=None, sources=f"{tmp_path}/tuned-*", by="loss")
+    FilterJob(few).score()
+    assert FilterJob(few.but(model=shutil.copytree(tmp_path / "base", tmp_path / "moved"))).estimate() == 0
+    path = tmp_path / "base/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"layer_norm_epsilon": 1.0001e-5}))
+    with pytest.raises(InputError, match=r"config\.json differs"):
+        FilterJob(few)
 
 
 def test_part_of_a_checkpoint_is_not_loaded_as_the_whole(config, tmp_path):
@@ -189,6 +239,8 @@ def test_a_file_of_the_users_is_not_replaced(config, tmp_path):
     shutil.copy(config.data, tmp_path / "kept.jsonl")
     with pytest.raises(InputError, match="would be replaced"):
         FilterJob(config.but(data=tmp_path / "kept.jsonl", out=tmp_path))
+    with pytest.raises(InputError, match="files of another job"):
+        FilterJob(config.but(out=tmp_path))
     job = FilterJob(config.but(keep=1))
     job.select(job.score())
     with pytest.raises(InputError, match="would be replaced"):

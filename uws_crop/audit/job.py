@@ -10,18 +10,18 @@ import hashlib
 import time
 from pathlib import Path
 
+import numpy as np
+
 from . import Windowing, audit
 from .example import example_documents
-from ..corpus import make_corpus, read_corpus
+from ..corpus import Corpus, make_corpus, open_corpus, read_corpus
 from ..corpus.documents import Columns
-from ..corpus.tokenizers import find_tokenizer
-from ..lab.errors import InputError
 from ..lab.jobs.files import claim
 from ..lab.jobs.fingerprint import fingerprint
+from ..lab.jobs.folder import Job
 from ..lab.machine.settings import output_folder
 from ..lab.notebook.progress import say
-from ..lab.reading.rows import RowFile
-from ..lab.records import Record, config_differences, digest, environment, make_record, read_record, write_record
+from ..lab.records import Record, digest, environment, make_record
 
 # %% ../../nbs/lib/audit/job.ipynb #5c9225b9
 class Audit(Columns, Windowing):
@@ -32,44 +32,30 @@ class Audit(Columns, Windowing):
     separate: bool = True
 
 # %% ../../nbs/lib/audit/job.ipynb #cbce2356
-def _contents(path: str | Path) -> str:
-    with RowFile(Path(path).expanduser(), "corpus").path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _read(config: Audit) -> Corpus:
+    columns = {name: getattr(config, name) for name in Columns.model_fields}
+    if config.corpus is None:
+        say("There is no `corpus`, so this audits a generated example.")
+        return make_corpus(example_documents(), config.tokenizer, config.separate, **columns)
+    open_corpus(config.corpus, config)  # a misspelt column is refused before the tokenizer is loaded
+    say(f"Reading {config.corpus}.")
+    return read_corpus(config.corpus, config.tokenizer, config.separate, **columns)
 
 
-def _stored(path: Path, config: Audit, inputs: dict[str, str]) -> Record:
-    record = read_record(path)
-    theirs = record["config"] | {"corpus": config.corpus, "tokenizer": config.tokenizer}
-    changed = [f"its {name} differs" for name, sha in inputs.items() if record["environment"].get(name) != sha]
-    if differences := config_differences(theirs, config) + changed:
-        raise InputError(
-            f"{path.parent} holds another audit: {'; '.join(differences)}. "
-            "It is left as it is. Choose another `out`, or leave `out` unset."
-        )
-    return record
+def _digest(corpus: Corpus) -> str:
+    arrays = [part for part in [*vars(corpus).values(), *vars(corpus.tape).values()] if isinstance(part, np.ndarray)]
+    return digest([corpus.labels, *(hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for array in arrays)])
 
 
 def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path, Record]:
     """Run an audit, unless `out` holds it already. Returns the folder and the record."""
-    contents = _contents(config.corpus) if config.corpus is not None else "example"
-    tokenizer, code = find_tokenizer(config.tokenizer), fingerprint("uws_crop.audit.job")
-    inputs = {"corpus": contents, "tokenizer": tokenizer.digest(), "code": code}
-    named = config.but(**{name: Path(path).name or None for name in inputs if (path := getattr(config, name, None))})
-    name = f"{named.slug('audit')}_{digest([named.model_dump(mode='json'), inputs])[:8]}"
-    folder = output_folder(out, name)
-    with claim(folder):
-        if (path := folder / "audit.json").exists():
-            return folder, _stored(path, config, inputs)
-        start, columns = time.perf_counter(), {name: getattr(config, name) for name in Columns.model_fields}
-        if config.corpus:
-            say(f"Reading {config.corpus}.")
-            corpus = read_corpus(config.corpus, tokenizer, config.separate, **columns)
-        else:
-            say("There is no `corpus`, so this audits a generated example.")
-            corpus = make_corpus(example_documents(), tokenizer, config.separate, **columns)
-        result = audit(corpus, config.window, config.packing, config.windows)
-        record = make_record(
-            "audit", config, environment(code) | inputs, result, {"wall_s": time.perf_counter() - start}
-        )
-        write_record(record, path)
-    return folder, record
+    start, code = time.perf_counter(), fingerprint("uws_crop.audit.job", starting=True)
+    corpus = _read(config)
+    inputs = {"corpus": _digest(corpus), "tokenizer": corpus.tokenizer.digest()}
+    job = Job(config, inputs | {"code": code}, free=inputs)
+    with claim(folder := output_folder(out, job.slug("audit"))):
+        if not (path := folder / "audit.json").exists():
+            result = audit(corpus, config.window, config.packing, config.windows)
+            timing = {"wall_s": time.perf_counter() - start}
+            job.save(make_record("audit", config, environment(code) | inputs, result, timing), path)
+        return folder, job.load(path)

@@ -17,19 +17,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .config import Filter
+from .config import PATHS, SELECTION, Filter
 from .example import with_example
 from .journal import JOURNAL, Journal, open_journal
 from .models import check_agreement_applies, scored_model, weights_digest
-from .rows import read_rows
-from .tasks import make_task, wanted_columns
+from .rows import read_rows, wanted_columns
+from .tasks import make_task
 from .tokens import scorable
 from ..lab.errors import InputError
 from ..lab.jobs.files import claim, replacing
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.jobs.folder import LEFT_ALONE, Job, enter
 from ..lab.notebook.progress import progress, say
+from ..lab.records import digest
 from ..subspace import Basis, fit_basis, leave_one_out, select
 from ..subspace.fit import identifiable
 from ..subspace.scores import columns, score_batches
@@ -41,11 +45,33 @@ def _contents(name: str) -> list[str]:
     if (path := locate(name)) is None:
         raise InputError(f"{name} does not exist. Paths start from {Path.cwd()}; a hub model must be downloaded first.")
     digests = []
-    for file in sorted([*path.glob("*model*"), *path.glob("adapter_config.json")]) if path.is_dir() else [path]:
+    for file in sorted([*path.glob("*model*"), *path.glob("*config.json")]) if path.is_dir() else [path]:
         if file.is_file():
             with file.open("rb") as opened:
                 digests.append(hashlib.file_digest(opened, "sha256").hexdigest())
     return digests
+
+
+def _job(config: Filter, model: Any, data: str) -> Job:
+    own = [name for name in (config.model, config.tokenizer, config.loss) if name and ":" in name]
+    settings = model.config.to_diff_dict() if hasattr(getattr(model, "config", None), "to_diff_dict") else {}
+    facts = {
+        "code": fingerprint("uws_crop.filtering.job", *(name.partition(":")[0] for name in own), starting=True),
+        "choice of functions": own,
+        "data or `tokenizer`": data,
+        "model's weights": weights_digest(model),
+        "model's config.json": digest(repr(settings | {"_name_or_path": None, "transformers_version": None})),
+        "`sources`": [_contents(path) for path in config.source_paths()],
+        "`origin`": config.origin and _contents(config.origin),
+        "`basis`": config.basis and _contents(config.basis),
+    }
+    return Job(config, facts, free=[*SELECTION, *PATHS, "sources", "out"])
+
+
+def _alike(old: np.ndarray, new: np.ndarray, tolerance: float) -> bool:
+    """Columns after `loss` and `grad_norm` describe a direction, which is noise if the gradient is tiny."""
+    firm = (np.arange(old.shape[1]) < 2) | (old[:, [1]] > 1e-3)
+    return np.allclose(old[firm], new[firm], tolerance, tolerance / 10, equal_nan=True)
 
 
 def _fit_options(config: Filter, sources: int) -> dict[str, Any]:
@@ -90,7 +116,7 @@ class FilterJob:
                 config = with_example(config, self.folder / "example")
         self.config, self.sources = config, config.source_paths()
         self.rows = read_rows(Path(str(config.data)).expanduser(), wanted_columns(config))
-        self.kept_path = self.folder / f"kept{self.rows.path.suffix.lower()}"
+        self.kept_path = self.folder / f"kept{self.rows.file.suffix}"
         self.id_column = config.id_column or self.rows.find("id")
         self.ids = _ids(self.rows.column(self.id_column, "id_column")) if self.id_column else range(len(self.rows))
         self.groups = self.rows.column(config.groups, "groups") if config.groups and config.groups != "auto" else None
@@ -98,40 +124,33 @@ class FilterJob:
         self.task = make_task(config, self.rows, self.model)
 
         self._options = _fit_options(config, len(self.sources))
-        self._of_basis = {f"`{name}`": value for name, value in self._options.items()}
-        self._of_basis["`sources`"] = [_contents(path) for path in self.sources]
-        self._of_basis["`origin`"] = config.origin and _contents(config.origin)
-        self._of_basis["`basis`"] = config.basis and _contents(config.basis)
-        self._facts = self._of_basis | {
-            "`seed`": config.seed,
-            "`loss`": config.loss,
-            "the model's weights": weights_digest(self.model),
-            "the data, its columns, `tokenizer`, `max_length` or the loss's code": self.task.digest,
-        }
-        outputs = [*self.rows.outputs(self.kept_path), *(self.folder / name for name in (_BASIS, _STABILITY, _SCORES))]
-        ours, given = (self.folder / JOURNAL).exists(), [Path(p).expanduser() for p in (config.data, config.basis) if p]
-        for path in filter(Path.exists, outputs):
-            if not ours or any(file.exists() and path.samefile(file) for file in given):
-                raise InputError(
-                    f"{path} is an input, or not from this job, and would be replaced. Choose another `out`."
-                )
-        with self._journal():
-            pass
+        self._job = _job(config, self.model, self.task.digest)
+        self._results = [JOURNAL, _SCORES, *(path.name for path in self.rows.outputs(self.kept_path))]
+        given = {Path(path).expanduser().resolve() for path in (config.data, config.basis) if path}
+        for path in (self.folder / name for name in (*self._results, _BASIS)):
+            if path.resolve() in given:
+                raise InputError(f"{path} is an input, and would be replaced. Choose another `out`.")
+        self._check_saved_scores()
 
     @contextmanager
     def _journal(self) -> Iterator[Journal]:
-        with open_journal(self.folder) as journal:
-            if changed := journal.changed(self._facts):
-                if journal.rows():
-                    raise InputError(
-                        f"{self.folder} holds scores from before a change in {'; '.join(changed)}. "
-                        "They are left as they are: choose another `out`, or delete that folder."
-                    )
-                if journal.changed(self._of_basis):
-                    (self.folder / _STABILITY).unlink(missing_ok=True)
-                    (self.folder / _BASIS).unlink(missing_ok=True)
-                journal.note(self._facts)
+        marker = self.folder / "filter.json"
+        with enter(self._job, marker, self._results, [_BASIS, _STABILITY]), open_journal(self.folder) as journal:
             yield journal
+
+    def _check_saved_scores(self) -> None:
+        with self._journal() as journal:
+            rows, saved = journal.rows(), journal.scores()
+        if not rows:
+            return
+        picks = np.unique(np.linspace(0, len(rows) - 1, 4).astype(int))
+        exact = all(weight.is_cpu and weight.element_size() >= 4 for weight in self.model.parameters())
+        with self._scores_of([[rows[pick]] for pick in picks] * 2, self.basis) as scores:
+            first, second = np.split(torch.cat(list(scores)).numpy(), 2)
+        tolerance = 1e-3 if exact else 0.1  # the rows were in other batches then
+        # A loss that draws random numbers does not agree even with itself, so only the hashes can speak for it.
+        if _alike(first, second, tolerance / 10) and not _alike(saved.reshape(len(rows), -1)[picks], first, tolerance):
+            raise InputError(f"{self.folder} is from another job: its rows now get other scores. {LEFT_ALONE}")
 
     @cached_property
     def basis(self) -> Basis:

@@ -43,11 +43,15 @@ class Config(BaseModel):
 
     def but(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
-        return type(self)(**dict(self) | changes)
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
     def bytes_needed(self) -> int:
         """About how much memory the job takes on a CPU, beyond the libraries, if that can be large."""
         return 0
+
+    def facts(self) -> dict[str, Any]:
+        """What else decides the result, apart from the job's code: a digest of its data, say. Values are JSON."""
+        return {}
 
     def slug(self, prefix: str) -> str:
         """A folder name: `prefix`, then the fields that differ from their defaults."""

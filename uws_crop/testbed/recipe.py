@@ -6,18 +6,38 @@
 __all__ = ['Recipe', 'Rates', 'schedule']
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #1670eb8d
+import hashlib
 import math
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from ..lab.config import Config, refuse_unknown
-from ..policies import POLICIES
-from ..sampler import Packing
+from ..lab.machine.settings import load_settings
+from ..policies import POLICIES, weigh
+from ..sampler import Packing, visit_patterns
 from ..tape import Tape
-from .engine import KERNEL_STEPS
 from .grammars.colours import LINE, NEWLINE, OPS, VOCABULARY, corpus
-from .ngpt import NGPT
+
+if TYPE_CHECKING:  # the methods import what needs PyTorch, so that a misspelt value is refused without it
+    from uws_crop.testbed.ngpt import NGPT
+
+# %% ../../nbs/lib/testbed/recipe.ipynb #4add5683
+def _digest(arrays: Iterable[np.ndarray | None]) -> str:
+    sha = hashlib.sha256()
+    for array in arrays:
+        sha.update(b"none" if array is None else np.ascontiguousarray(array).data)
+    return sha.hexdigest()
+
+
+@lru_cache(4)
+def _shapes(tape: Tape) -> list[tuple[int, Any]]:
+    """Each length of span on the tape, with each place of its evidence."""
+    evidence = [None] * len(tape.length) if tape.evidence is None else zip(*tape.evidence.T.tolist(), strict=True)
+    return sorted(set(zip(tape.length.tolist(), evidence, strict=True)))
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #b8cb5fee
 class Recipe(Config):
@@ -69,16 +89,37 @@ class Recipe(Config):
         """What the model trains on."""
         return corpus()[0]
 
+    def facts(self) -> dict[str, Any]:
+        """The tape, the policy and a subclass's own model are known by what they give, wherever they were written."""
+        import torch
+
+        from uws_crop.testbed.engine import choose_engine
+
+        tape = self.tape()
+        views = (visit_patterns(length, self.window, evidence)[0] for length, evidence in _shapes(tape))
+        facts = {
+            "tape": _digest([tape.tokens, tape.start, tape.length, tape.label, tape.evidence]),
+            "policy": _digest(part for view in views if self.anchor for part in weigh(self.policy, view)),
+        }
+        if type(self).new_model is not Recipe.new_model:
+            states = self.new_model()(torch.tensor(tape.tokens[None, : self.window]).long())
+            facts["model"] = _digest([states[-1].detach().numpy()])
+        return facts | choose_engine(load_settings(), self.steps).facts
+
     def bytes_needed(self) -> int:
         """The weights, with Adam's and a checkpoint's copies, and what each token keeps for the backward pass."""
+        from uws_crop.testbed.engine import KERNEL_STEPS
+
         if self.steps < KERNEL_STEPS:  # plain PyTorch keeps more states, and a row of the mask in every block
             token = self.depth * (30 * self.width + self.window) + 4 * VOCABULARY
         else:
             token = self.depth * 13 * self.width + VOCABULARY
         return 4 * (7 * 12 * self.depth * self.width**2 + self.rows * self.window * token)
 
-    def new_model(self) -> NGPT:
+    def new_model(self) -> "NGPT":
         """The model at its starting weights."""
+        from uws_crop.testbed.ngpt import NGPT
+
         return NGPT(VOCABULARY, self.width, self.depth, self.tied, NEWLINE if self.newline_mask else None, self.seed)
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #9b13a4fe

@@ -2,18 +2,21 @@ import json
 import os
 import shutil
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from commands import copy_project, run, start, wait_until
+from commands import ROOT, copy_project, run, start, wait_until
 
 from uws_crop.lab.config import Config
 from uws_crop.lab.errors import InputError
-from uws_crop.lab.records import read_record
-from uws_crop.lab.sweeps.study import plan, read_study
+from uws_crop.lab.records import make_record, read_record
+from uws_crop.lab.sweeps.study import find_study, plan, read_study
 from uws_crop.lab.sweeps.sweep import Sweep, run_sweep
+from uws_crop.testbed.recipe import Recipe
 
 COMMAND = "papermill nbs/study.ipynb -p study coins -p out out"
 
@@ -67,9 +70,58 @@ def test_only_sound_records_are_reused_and_none_is_overwritten(coins, tmp_path, 
         found.problems, ["s1.json does not match", "s2.json is not a readable", "seed is 0, not 3"], strict=True
     ):
         assert cause in problem
-    assert "1 records reused (1 from other training code)" in capsys.readouterr().err
+    assert "1 records reused" in capsys.readouterr().err
     assert "steps is 1, not 5" in run_sweep(coins, sweep.but(steps=5)).problems[0]
     assert {path: path.read_bytes() for path in out.glob("*.json")} == before
+
+
+@pytest.fixture
+def recipes(tmp_path, monkeypatch):
+    """A study of two recipes that trains nothing, in this process."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    monkeypatch.setattr("uws_crop.lab.sweeps.sweep.executor", lambda *_: ThreadPoolExecutor(1))
+    Path("sweep_policy.py").write_text("def long(view): return view.visible >= 6")
+    Path("settings.ini").write_text("[uws-crop]\nprecision = float32")
+    arms = {"all": Recipe(steps=1), "mine": Recipe(steps=1, policy="sweep_policy:long")}
+    yield SimpleNamespace(arms=arms, seeds=[0], run=lambda recipe: make_record("crop", recipe, {}, {}, {}))
+    sys.modules.pop("sweep_policy", None)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("sweep_policy.py", "6", "5", r": mine-s0 \(its policy differs"),
+        ("settings.ini", "float32", "bfloat16", r": all-s0, mine-s0 \(its precision differs"),
+    ],
+)
+def test_records_from_before_a_change_are_neither_reused_nor_joined(recipes, file, old, new, message):
+    first = run_sweep(recipes, Sweep(out="out")).records
+    assert run_sweep(recipes, Sweep(out="out")).records == first
+    Path(file).write_text(Path(file).read_text().replace(old, new))
+    del sys.modules["sweep_policy"]
+    for sweep in (Sweep(out="out"), Sweep(out="out", arms="all", seeds=7)):
+        with pytest.raises(InputError, match=message):
+            run_sweep(recipes, sweep)
+    assert read_study(recipes, "out").records == first
+
+
+def test_a_worker_with_another_precision_adds_no_record(recipes, monkeypatch):
+    def elsewhere(threads):
+        Path("settings.ini").write_text("[uws-crop]\nprecision = bfloat16")
+
+    monkeypatch.setattr("torch.set_num_threads", elsewhere)
+    found = run_sweep(recipes, Sweep(out="out"))
+    assert not found.records and "its precision differs" in found.problems[0]
+
+
+def test_records_of_the_first_release_are_read_but_not_added_to(tmp_path):
+    shutil.copy(ROOT / "data/planted/model-s0.json", tmp_path)
+    with pytest.raises(InputError, match=r"model-s0 \(its code"):
+        run_sweep(find_study("planted"), Sweep(study="planted", seeds=1, out=str(tmp_path)))
+    assert len(read_study(find_study("planted"), tmp_path).all()) == 1
 
 
 @pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])

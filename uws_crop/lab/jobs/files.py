@@ -18,16 +18,19 @@ from ..errors import InputError
 
 # %% ../../../nbs/lib/lab/jobs/files.ipynb #876dba67
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write to. It becomes `path` if the block succeeds, and is removed if not."""
+def replacing(path: Path, failure: type[Exception] = OSError) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds. `failure` is what a failed write raises."""
     scratch = path.with_name(f".{path.name}.part")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Fix that and run again.") from error
+    except (OSError, failure) as error:
+        raise InputError(
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. Fix that and run again."
+        ) from error
     finally:
         with suppress(OSError):  # it may never have been made
             scratch.unlink()

@@ -27,7 +27,6 @@ def init(folder: Path) -> dict[Path, bool]:
         written[path] = not (path.exists() or path.is_symlink())
         if written[path]:
             with replacing(path) as scratch:
-                path.parent.mkdir(parents=True, exist_ok=True)
                 scratch.write_bytes(source.read_bytes())
     return written
 

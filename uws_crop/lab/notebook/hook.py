@@ -99,6 +99,8 @@ class PapermillEngine:
             # Now and then ipykernel exits with a task pending, and asyncio would report it on the terminal.
             kernel += ["-c", "__import__('logging').getLogger('asyncio').setLevel('CRITICAL')"]
             quiet = {"extra_arguments": kernel, "coalesce_streams": True}
+            if options.get("output_path") == os.devnull:
+                options["output_path"] = None  # or the notebook is validated and written twice for every cell
             executed = _usual_engine().execute_notebook(nb, kernel_name, **options, **quiet)
             return _conclude(executed, Path(options["input_path"]).name)
         except InputError as error:
@@ -124,14 +126,15 @@ def _conclude(nb: Any, name: str) -> Any:
     errors = {output.ename: output.evalue for output in outputs if output.output_type == "error"}
     if "InputError" in errors:
         raise InputError(errors["InputError"])
-    for output in outputs:
-        if target := output.get("data", {}).get(FOLDER_MIME):
-            path = Path(target["folder"], name)
-            if path.exists() and b'"papermill":' not in path.read_bytes():  # a source, as after `-p out nbs`
-                path = path.with_suffix(".executed.ipynb")
-            with claim(path.parent), replacing(path) as scratch:
-                nbformat.write(nb, scratch)
-            print(f"The executed notebook is {path}", file=sys.stderr)
+    notes = [note for output in outputs if (note := output.get("data", {}).get(FOLDER_MIME))]
+    records = [note["records"] for note in notes if "records" in note]
+    for path in (Path(note["folder"], name) for note in notes if "folder" in note):
+        # What is there may be a source, as after `-p out nbs`, or a write-up that was drawn from other records.
+        if path.exists() and not all(mark.encode() in path.read_bytes() for mark in ['"papermill":', *records]):
+            path = path.with_suffix(f".{'-'.join(sha[:8] for sha in records) or 'executed'}.ipynb")
+        with claim(path.parent), replacing(path) as scratch:
+            nbformat.write(nb, scratch)
+        print(f"The executed notebook is {path}", file=sys.stderr)
     return nb
 
 # %% ../../../nbs/lib/lab/notebook/hook.ipynb #6cc99122

@@ -16,8 +16,6 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
 
-import torch
-
 from ..errors import InputError
 from ..machine.extras import require
 from ..machine.memory import available_bytes, require_memory
@@ -32,6 +30,8 @@ def _start_worker(lifeline: Any, gpu: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     threading.Thread(target=exit_when_cut, daemon=True).start()
     if gpu is not None:
+        import torch
+
         torch.cuda.set_device(gpu)
 
 # %% ../../../nbs/lib/lab/sweeps/workers.ipynb #1f42c298
@@ -73,6 +73,8 @@ _WORKER_BYTES = 500_000_000  # Python, PyTorch and numba
 
 
 def _local_workers(wanted: int | None, device: str, jobs: int, job_bytes: int) -> LocalWorkers:
+    import torch  # here, so that a misspelt study is refused without it
+
     gpus = torch.cuda.device_count() if device in ("auto", "cuda") else 0
     on_gpu = bool(gpus) or device.startswith("cuda")
     each = _WORKER_BYTES + (0 if on_gpu else job_bytes)
