@@ -1,7 +1,9 @@
 import json
 import os
 import pty
+import runpy
 import signal
+import sys
 import shutil
 import subprocess
 
@@ -121,6 +123,14 @@ def test_other_notebooks_are_left_to_papermill(tmp_path):
     nbformat.write(nbformat.v4.new_notebook(), tmp_path / "other.ipynb")
     assert hook.complete([str(tmp_path / "other.ipynb")]) == [str(tmp_path / "other.ipynb")]
     assert hook.complete([str(ROOT / "nbs/run.ipynb"), "mine.ipynb"])[-1] == "mine.ipynb"
+
+
+@pytest.mark.parametrize("arguments", [[], ["train.py", str(ROOT / "nbs/run.ipynb"), *"abcdefgh"]])
+def test_another_programs_worker_can_import_papermill(monkeypatch, arguments):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-c", "spawn_main()", "--multiprocessing-fork"])
+    monkeypatch.setattr(sys, "argv", list(arguments))
+    runpy.run_path(hook.__file__, run_name="uws_crop.lab.notebook.again")
+    assert sys.argv == arguments
 
 
 def parsed(*arguments):
