@@ -10,7 +10,7 @@ from uws_crop.lab.machine.settings import load_settings
     [
         "[uws-crop]\nruns = my runs\ndevice = cpu\nworkers =\n",
         "\ufeff[uws-crop]\r\n\r\nRUNS: my runs  ; a comment\r\nDevice=CPU",
-        "[DEFAULT]\nruns = \"my runs\"\ndevice = 'cpu'\n",
+        "[uws-crop]\nruns = \"my runs\"\ndevice = 'cpu'\n",
         "[UWS_Crop]\nruns = my runs\n    device = cpu\nworkers = Auto\nscheduler = none\n",
         "[DEFAULT]\nrepo = mine\nrequirements = numpy\n  torch\n[uws-crop]\nruns = my $KIND\ndevice = cpu\n",
     ],
@@ -23,9 +23,26 @@ def test_settings_as_people_write_them(tmp_path, monkeypatch, text):
     assert settings.scheduler is None
 
 
-def test_another_programs_settings_are_passed_over(tmp_path):
+FOREIGN = [
+    b"[DEFAULT]\nrepo = mine\nversion = 0.1\n",
+    b"[paths]\ndata = /srv/x\nlogs = /srv/l\n",
+    b"[server]\nworkers = 9\n",
+    b"DEBUG=1\n",
+    b"[app]\nname = caf\xe9\nname = twice\n",
+    b"# [uws-crop]\n",
+]
+
+
+@pytest.mark.parametrize("content", FOREIGN)
+def test_our_section_is_read_from_among_another_programs(tmp_path, content):
+    (tmp_path / "settings.ini").write_bytes(content + b"[uws-crop]\nworkers = 3\n[other]\n" + content)
+    assert load_settings(tmp_path).workers == 3
+
+
+@pytest.mark.parametrize("content", [*FOREIGN, b"", "[app]\n".encode("utf-16")])
+def test_another_programs_settings_are_passed_over(tmp_path, content):
     (inner := tmp_path / "project").mkdir()
-    (inner / "settings.ini").write_text("[DEFAULT]\nrepo = mine\nversion = 0.1\n")
+    (inner / "settings.ini").write_bytes(content)
     (tmp_path / "settings.ini").write_text("[uws-crop]\nworkers = 3\n")
     assert (load_settings(inner).workers, load_settings(inner).runs) == (3, tmp_path.resolve() / "runs")
 
@@ -35,7 +52,8 @@ def test_another_programs_settings_are_passed_over(tmp_path):
     [
         ("[uws-crop]\nworker = 2", "Did you mean 'workers'"),
         ("[uws-crop]\nprecision = half", "'bfloat16'"),
-        ("runs = x", "no section"),
+        ("[uws-crop]\nruns = a\nruns = b", "already exists"),
+        ("\0".join("[uws-crop]\nruns = x"), "UTF-16"),
         ("[uws-crop]\nworkers 2", "Did you mean 'workers'"),
         ("[uws-crop]\nruns = $NO_SUCH_SCRATCH/runs", "NO_SUCH_SCRATCH, which is not set"),
     ],

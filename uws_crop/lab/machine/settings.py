@@ -37,16 +37,21 @@ class Settings(Config):
         return value if about.field_name == "scheduler" else str(value).lower()
 
 # %% ../../../nbs/lib/lab/machine/settings.ipynb #727290af
+_SECTION = re.compile(
+    rb"^[ \t\x80-\xff]*\[ *uws[-_]crop *\](.*?)(?=^[ \t]*\[|\Z)", re.IGNORECASE | re.MULTILINE | re.DOTALL
+)
+
+
 def _entries(file: Path) -> dict[str, str] | None:
-    parser = configparser.ConfigParser(
-        interpolation=None, inline_comment_prefixes=("#", ";"), allow_no_value=True, default_section=""
-    )
-    lines = file.read_text(encoding="utf-8-sig").splitlines()
-    parser.read_file(map(str.strip, lines), file.name)  # an indented line would join the value above it
-    ours = [name for name in parser if name.strip().lower().replace("_", "-") == "uws-crop"]
-    entries = {key: (value or "").strip("\"'") for name in ours or parser for key, value in parser[name].items()}
-    if entries and not ours and entries.keys().isdisjoint(Settings.model_fields):
+    content = file.read_bytes()
+    if not (sections := _SECTION.findall(content.replace(b"\0", b""))):
         return None
+    if b"\0" in content:
+        raise UnicodeError("This looks like UTF-16.")
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), allow_no_value=True)
+    lines = ["[uws-crop]", *b"".join(sections).decode().splitlines()]
+    parser.read_file(map(str.strip, lines), file.name)  # an indented line would join the value above it
+    entries = {key: (value or "").strip("\"'") for key, value in parser["uws-crop"].items()}
     refuse_unknown("setting", entries, Settings.model_fields)
     return {key: value for key, value in entries.items() if value}
 
@@ -64,7 +69,11 @@ def load_settings(start: Path | None = None) -> Settings:
     start = (start or Path.cwd()).resolve()
     for root in (start, *start.parents):
         try:
-            if (file := root / "settings.ini").is_file() and (entries := _entries(file)) is not None:
+            if (
+                os.access(file := root / "settings.ini", os.R_OK)
+                and file.is_file()
+                and (entries := _entries(file)) is not None
+            ):
                 settings = Settings(**entries)
                 return settings.but(runs=root / _expand(settings.runs), data=root / _expand(settings.data))
         except (configparser.Error, UnicodeError) as error:
