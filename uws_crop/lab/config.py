@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -33,6 +33,7 @@ class Config(BaseModel):
     """The base of every config. A field that is added later must default to the earlier behaviour."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    uses_gpu: ClassVar[bool] = False  # whether the job runs on the device that settings.ini names
 
     def __init__(self, /, **values: Any) -> None:
         refuse_unknown("parameter", values, type(self).model_fields)

@@ -43,6 +43,8 @@ def _shapes(tape: Tape) -> list[tuple[int, Any]]:
 class Recipe(Config):
     """One training run on the colour grammar."""
 
+    uses_gpu = True
+
     policy: str = "all"  # a name in `POLICIES`, or module:function
     seed: int = Field(0, ge=0, lt=2**32)
     steps: int = Field(4950, ge=1, le=10_000_000)

@@ -14,6 +14,7 @@ from commands import ROOT, copy_project, run, start, wait_until
 from uws_crop.lab.config import Config
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.records import make_record, read_record
+from uws_crop.lab.sweeps import workers
 from uws_crop.lab.sweeps.study import find_study, plan, read_study
 from uws_crop.lab.sweeps.sweep import Sweep, run_sweep
 from uws_crop.testbed.recipe import Recipe
@@ -117,6 +118,17 @@ def test_a_worker_with_another_precision_adds_no_record(recipes, monkeypatch):
     assert not found.records and "its precision differs" in found.problems[0]
 
 
+def test_only_a_study_that_uses_a_gpu_gets_one_worker_for_each(recipes, coins, monkeypatch):
+    started = []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr("uws_crop.lab.sweeps.sweep.executor", workers.executor)
+    monkeypatch.setattr(workers, "LocalWorkers", lambda *sizes: started.append(sizes) or ThreadPoolExecutor(1))
+    run_sweep(coins, Sweep(arms="fair", out="coins"))
+    run_sweep(recipes, Sweep(out="recipes"))
+    assert started == [(2, 0), (1, 1)]  # workers and GPUs
+
+
 def test_records_of_the_first_release_are_read_but_not_added_to(tmp_path):
     shutil.copy(ROOT / "data/planted/model-s0.json", tmp_path)
     with pytest.raises(InputError, match=r"model-s0 \(its code"):
@@ -127,12 +139,12 @@ def test_records_of_the_first_release_are_read_but_not_added_to(tmp_path):
 @pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_a_sweep_leaves_no_worker(project, sign):
     process = start(project, f"{COMMAND} -p arms fair,slow -p workers 2")
-    workers = waiting(project, 2)
+    pids = waiting(project, 2)
     wait_until(lambda: len(list(project.glob("out/*.json"))) == 2)
     os.killpg(process.pid, sign)
     process.communicate(timeout=60)
     assert process.returncode == (130 if sign == signal.SIGINT else -sign)
-    wait_until(lambda: all(map(gone, workers)), seconds=20)
+    wait_until(lambda: all(map(gone, pids)), seconds=20)
 
 
 def test_a_dask_cluster_survives_a_killed_worker(project):

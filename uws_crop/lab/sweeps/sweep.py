@@ -91,6 +91,7 @@ def run_sweep(study: Study, sweep: Sweep) -> Survey:
     """Run the missing records. A failed run, or a file that cannot be used, joins `problems` and stops nothing."""
     asked, folder, settings = plan(study, sweep.arms, sweep.seeds, sweep.steps), sweep.folder(), load_settings()
     scheduler = sweep.scheduler or (None if sweep.workers else settings.scheduler)
+    device = settings.device if any(config.uses_gpu for config in asked.values()) else "cpu"
     with claim(folder):
         found, every = survey(folder, asked), plan(study, seeds=seeds_in(folder), steps=sweep.steps)
         held = {
@@ -98,9 +99,7 @@ def run_sweep(study: Study, sweep: Sweep) -> Survey:
         }
         configs = asked | {run: every[run] for run in held}
         size = max((config.bytes_needed() for config in found.missing.values()), default=0)
-        with executor(
-            sweep.workers or settings.workers, scheduler, settings.device, len(found.missing) or 1, size
-        ) as pool:
+        with executor(sweep.workers or settings.workers, scheduler, device, len(found.missing) or 1, size) as pool:
             jobs = pool.submit(_jobs, study.run, configs).result() if scheduler else _jobs(study.run, configs)
             if stale := {run: changes for run in held if (changes := jobs[run].changes(held[run]))}:
                 raise InputError(
