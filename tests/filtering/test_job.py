@@ -106,12 +106,14 @@ def test_selecting_again_scores_only_the_rows_that_it_checks(bundled, tmp_path, 
     shutil.copytree(bundled, tmp_path / "moved")
     sizes, forward = [], example.Model.forward
     monkeypatch.setattr(example.Model, "forward", lambda model, ids: sizes.append(len(ids)) or forward(model, ids))
-    job = FilterJob(Filter(out=tmp_path / "moved", by="loss", highest=False, keep=0.1, groups="quality", batch_size=7))
+    job = FilterJob(Filter(out=tmp_path / "moved", by="loss", keep=0.1, groups="quality", batch_size=7))
     assert job.estimate() == 0
     scores = job.score().assign(quality=pool(job.config).quality)
     expected = [group.nsmallest(int(0.1 * len(group) + 0.5), "loss").index for _, group in scores.groupby("quality")]
     assert list(job.select(scores)) == sorted(np.concatenate(expected))
     assert sum(sizes) < 50
+    worst = FilterJob(job.config.but(highest=True, groups=None)).select(scores)
+    assert scores.loss[worst].min() == scores.loss.nlargest(200).min()
 
 
 def test_a_truncated_stability_file_is_named(bundled, tmp_path):

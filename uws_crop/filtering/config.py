@@ -65,7 +65,7 @@ class Filter(Config):
 
     by: Literal["agreement", "share", "share_random", "loss", "grad_norm"] = "agreement"
     keep: float = Field(0.6, gt=0, le=1)
-    highest: bool = True
+    highest: bool | None = None
     groups: str | None = "auto"
 
     batch_size: PositiveInt = 64
