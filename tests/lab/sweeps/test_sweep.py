@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -147,32 +148,37 @@ def test_stopping_a_sweep_leaves_no_worker(project, sign):
     wait_until(lambda: all(map(gone, pids)), seconds=20)
 
 
-def test_a_dask_cluster_survives_a_killed_worker(project):
+@contextmanager
+def slow_sweep_on_a_cluster(project, count):
+    """The scheduler's process and the sweep's, once `count` workers have a run each, and those workers' ids."""
     quiet, loopback = {"stdout": None}, "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
-    cluster = [
-        start(
-            project,
-            f"dask scheduler {loopback} --port 0 --scheduler-file cluster.json",
-            **quiet,
-        )
-    ]
+    cluster = [start(project, f"dask scheduler {loopback} --port 0 --scheduler-file cluster.json", **quiet)]
     try:
-        address = json.loads(wait_until(lambda: "".join(path.read_text() for path in project.glob("cluster.json"))))[
-            "address"
-        ]
-        options = f"{loopback} --nthreads 1 --no-nanny"
-        cluster += [start(project, f"dask worker {address} {options}", **quiet) for _ in range(2)]
-        sweep = start(project, f"{COMMAND} -p arms slow -p seeds 0-5 -p scheduler {address}")
-        cluster.append(sweep)
-        victim, survivor = waiting(project, 2)
-        os.kill(victim, signal.SIGKILL)
-        (project / "go").touch()
-        output = sweep.communicate(timeout=120)[0]
-        assert sweep.returncode == 0, output
+        about = wait_until(lambda: "".join(path.read_text() for path in project.glob("cluster.json")))
+        address, options = json.loads(about)["address"], f"{loopback} --nthreads 1 --no-nanny"
+        cluster += [start(project, f"dask worker {address} {options}", **quiet) for _ in range(count)]
+        cluster.append(start(project, f"{COMMAND} -p arms slow -p seeds 0-5 -p scheduler {address}"))
+        yield cluster[0], cluster[-1], waiting(project, count)
     finally:
         for process in cluster:
             process.kill()
             process.wait()
+
+
+def test_a_lost_scheduler_is_named(project):
+    with slow_sweep_on_a_cluster(project, 1) as (scheduler, sweep, _):
+        scheduler.kill()
+        output = sweep.communicate(timeout=120)[0]
+    assert sweep.returncode == 1 and "Traceback" not in output, output
+    assert "was lost. Start it again" in output.splitlines()[-1]
+
+
+def test_a_dask_cluster_survives_a_killed_worker(project):
+    with slow_sweep_on_a_cluster(project, 2) as (_, sweep, (victim, survivor)):
+        os.kill(victim, signal.SIGKILL)
+        (project / "go").touch()
+        output = sweep.communicate(timeout=120)[0]
+        assert sweep.returncode == 0, output
     records = [read_record(project / f"out/slow-s{seed}.json") for seed in range(6)]
     assert [(record["config"]["seed"], record["result"]["pid"]) for record in records] == [
         (seed, survivor) for seed in range(6)

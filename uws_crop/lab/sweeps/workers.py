@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
@@ -104,4 +104,9 @@ def executor(
     with client:  # closing it cancels the jobs that have not started
         if not client.nthreads():
             say(f"The scheduler has no workers yet. The sweep waits for one: dask worker {scheduler}")
-        yield client.get_executor(pure=False)
+        try:
+            yield client.get_executor(pure=False)
+        except (CancelledError, dask.comm.CommClosedError, dask.client.ClosedClientError):
+            raise InputError(
+                f"The Dask scheduler at {scheduler} was lost. Start it again, and the same command carries on."
+            ) from None
