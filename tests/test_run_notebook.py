@@ -125,7 +125,7 @@ def test_other_notebooks_are_left_to_papermill(tmp_path):
     assert hook.complete([str(ROOT / "nbs/run.ipynb"), "mine.ipynb"])[-1] == "mine.ipynb"
 
 
-@pytest.mark.parametrize("arguments", [[], ["train.py", str(ROOT / "nbs/run.ipynb"), *"abcdefgh"]])
+@pytest.mark.parametrize("arguments", [[""], ["train.py", str(ROOT / "nbs/run.ipynb"), *"abcdefgh"]])
 def test_another_programs_worker_can_import_papermill(monkeypatch, arguments):
     monkeypatch.setattr(sys, "orig_argv", ["python", "-c", "spawn_main()", "--multiprocessing-fork"])
     monkeypatch.setattr(sys, "argv", list(arguments))

@@ -138,7 +138,7 @@ def _conclude(nb: Any, name: str) -> Any:
     return nb
 
 # %% ../../../nbs/lib/lab/notebook/hook.ipynb #6cc99122
-# The script, or `python -m papermill`, whose name is not in `sys.argv` yet. A spawned worker has its parent's `sys.argv`.
+# The script, or `python -m papermill`, whose name is not in `sys.argv` yet. In a spawned worker the two lists differ.
 _command = sys.orig_argv[-len(sys.argv) :] if sys.argv[:1] == ["-m"] else sys.argv
 if _command and Path(_command[0]).stem == "papermill":
     sys.argv[1:] = complete(sys.argv[1:])
