@@ -3,12 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from scipy.linalg import subspace_angles
 from torch import nn
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import fit_basis, leave_one_out, summarise_stability
+from uws_crop.subspace.cost import count_flops
+from uws_crop.subspace.layer import dense_layer
+from uws_crop.subspace.refits import model_refits
 
 
 def noise(count, *shape):
@@ -18,8 +23,9 @@ def noise(count, *shape):
 
 @pytest.mark.parametrize("kind", ["model", "feature"])
 @pytest.mark.parametrize("with_origin", [False, True])
-def test_each_row_is_a_refit_without_that_source(kind, with_origin):
-    *sources, start = noise(7, 9, 7)
+@pytest.mark.parametrize(("count", "shape"), [(7, (9, 7)), (15, (9, 7)), (7, (40, 4))])
+def test_each_row_is_a_refit_without_that_source(kind, with_origin, count, shape):
+    *sources, start = noise(count, *shape)
     origin = start if with_origin else None
     everyone = fit_basis(sources, 3, kind, origin)
     for i, row in leave_one_out(sources, 3, kind, origin).iterrows():
@@ -83,3 +89,32 @@ def test_a_change_in_one_source_alone_is_wholly_unstable(kind):
     trials = leave_one_out([{"w": torch.ones(5, 4)}, origin, origin], 1, kind, origin)
     assert list(trials.worst_angle) == pytest.approx([90, 0, 0], abs=1e-3)
     assert trials.captured[0] == 0 and trials.captured[1:].isna().all()
+
+
+@given(st.lists(st.tuples(st.integers(0, 7), st.sampled_from([0, 1, -1, 2, 0.01])), min_size=8), st.data())
+def test_refits_hold_as_much_as_an_svd_through_ties_and_zeros(sources, data):
+    mixed = data.draw(st.integers(0, 3))
+    torch.manual_seed(mixed)
+    axes = torch.stack([size * torch.eye(10)[axis] for axis, size in sources])
+    updates = torch.cat([axes, torch.ones(1, 10), torch.randn(mixed, 10)]).double()
+    rank, centred = data.draw(st.integers(1, 4)), data.draw(st.booleans())
+    [(_, refits, turned)] = model_refits(dense_layer(updates.unsqueeze(1), centred), rank)
+    for i, refit in enumerate(refits):
+        others = torch.cat([turned[:i], turned[i + 1 :]])
+        others = others - centred * others.mean(0)
+        best = torch.linalg.svdvals(others)[:rank].square().sum()
+        assert float((others @ refit.T).square().sum()) == pytest.approx(float(best), abs=1e-9)
+        torch.testing.assert_close(refit.T @ refit @ refit.T, refit.T)
+
+
+@pytest.mark.parametrize("kind", ["model", "feature"])
+def test_no_source_costs_a_pass_over_all_the_others(kind, monkeypatch):
+    def arithmetic(count):
+        sizes, eigh = [], torch.linalg.eigh
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.linalg, "eigh", lambda gram: sizes.append(gram.numel()) or eigh(gram))
+            flops = count_flops(lambda: leave_one_out(noise(count, 12, 12), 2, kind))
+        return np.array([flops, sum(sizes)])
+
+    # A model basis needs the sources' Gram matrix, so it grows as their square (16), but not as their cube (64).
+    assert (arithmetic(80) / arithmetic(20) < (32 if kind == "model" else 4.5)).all()

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ..lab.machine.memory import require_memory
-from .directions import Cut, Kind, gram_of, principal, singular
+from .directions import Kind, gram_of, singular
 from .fit import fitted, prepare
 from .layer import Layer, dense_layer, factored_layer
+from .refits import model_refits, side_refits
 from .sources.checkpoints import Source
 from .sources.reading import open_sources
 
@@ -25,36 +26,39 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/lib/subspace/stability.ipynb #8253062d
 def angles(a: Tensor, b: Tensor) -> Tensor:
-    """The principal angles, in degrees, between the spans of orthonormal rows. Those that `b` lacks count as 90°."""
+    """The principal angles, in degrees, between the spans of orthonormal rows.
+
+    Those that `b` lacks count as 90°. `b` may be a stack.
+    """
     a, b = a.double(), b.double()
-    overlap = a @ b.T
-    cosines = torch.nn.functional.pad(torch.linalg.svdvals(overlap), (0, max(len(a) - len(b), 0)))
-    sines = torch.linalg.svdvals(a - overlap @ b).flip(0)  # cosines alone lose the small angles
+    overlap = a @ b.mT
+    cosines = torch.nn.functional.pad(torch.linalg.svdvals(overlap), (0, max(len(a) - b.shape[-2], 0)))
+    sines = torch.linalg.svdvals((a - overlap @ b).mT).flip(-1)  # cosines alone lose the small angles
     return torch.atan2(sines, cosines).rad2deg()
 
 
-def _captured(layer: Layer, others: Layer, held_out: int, sides: list[Tensor]) -> float:
-    if layer.pairs is None:
-        update = others.update(layer.readers[held_out])
-        inside = sides[0] @ update.flatten() if len(sides) == 1 else sides[0] @ update @ sides[1].T
-        return float(inside.square().sum() / update.square().sum())
-    left, right = layer.pairs[held_out]
-    inside = (sides[0] @ left) @ (right @ sides[1].T)
-    return float(inside.square().sum() / ((left.T @ left) * (right @ right.T)).sum())
-
-
-def _trials(layer: Layer, kind: Kind, ranks: list[int]) -> Iterator[tuple[float, float, float]]:
+def _model_trials(layer: Layer, ranks: list[int]) -> Iterator[list[float]]:
     """For each source held out: the worst angle, the mean angle, and the share captured."""
+    for everyone, others, updates in model_refits(layer, *ranks):
+        turned = angles(everyone, others)
+        captured = (others @ updates.unsqueeze(2)).square().sum((1, 2)) / updates.square().sum(1)
+        yield from torch.stack([turned.amax(1), turned.mean(1), captured], 1).tolist()
 
-    def fit(sources: Layer) -> list[Tensor]:
-        sides = principal(sources, kind, Cut(max(ranks)).above_rounding(sources))
-        return [side.vectors[:rank] for side, rank in zip(sides, ranks, strict=True)]
 
-    everyone = fit(layer)
-    for held_out in range(len(layer)):
-        sides = fit(others := layer.without(held_out))
-        turned = torch.cat(list(map(angles, everyone, sides)))
-        yield float(turned.max()), float(turned.mean()), _captured(layer, others, held_out, sides)
+def _feature_trials(layer: Layer, ranks: list[int]) -> Iterator[list[float]]:
+    refits = zip(*(side_refits(layer, side, rank) for side, rank in enumerate(ranks)), strict=True)
+    everyone = next(refits)
+    for held_out, (u, v) in enumerate(refits):
+        turned = torch.cat(list(map(angles, everyone, (u, v))))
+        if layer.pairs is None:
+            update = layer.update(
+                layer.readers[held_out]
+            )  # from the others' mean it is longer, but points the same way
+            inside, whole = u @ update @ v.T, update.square().sum()
+        else:
+            left, right = layer.pairs[held_out]
+            inside, whole = (u @ left) @ (right @ v.T), ((left.T @ left) * (right @ right.T)).sum()
+        yield [float(turned.max()), float(turned.mean()), float(inside.square().sum() / whole)]
 
 # %% ../../nbs/lib/subspace/stability.ipynb #9c1e7ce9
 def coordinates(layer: Layer) -> Layer:
@@ -109,17 +113,19 @@ def leave_one_out(
     degrees, between the bases with and without that source; the share of it `captured` by the others' basis (NaN if
     it did not change); and the same three, prefixed `null_`, for matched noise drawn from `seed`.
 
-    For a model basis this costs about two fits; for a feature basis of N sources, 2N + 3.
+    For a model basis this costs a few fits. For a feature basis each source adds two eigenproblems for each side of
+    a matrix, or two refits of a side that is longer than 1,024.
     """
     import pandas as pd
 
     opened = open_sources(sources, origin, layers)
     names, cut = prepare(opened, rank, variance, kind, held_out=1)
+    trials = _model_trials if kind == "model" else _feature_trials
     rows = []
     for place, (name, layer, sides) in enumerate(fitted(opened, names, kind, cut)):
         ranks = [len(side.vectors) for side in sides]
         layer, dimensions = (coordinates(layer), layer.shape.numel()) if kind == "model" else (layer, None)
-        real, null = (_trials(each, kind, ranks) for each in (layer, matched_noise(layer, dimensions, [seed, place])))
+        real, null = (trials(each, ranks) for each in (layer, matched_noise(layer, dimensions, [seed, place])))
         rows += [(name, label, max(ranks), *a, *b) for label, a, b in zip(opened.labels, real, null, strict=True)]
     return pd.DataFrame(rows, columns=["name", "held_out", "rank", *_MEASURES, *(f"null_{m}" for m in _MEASURES)])
 

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ...lab.errors import InputError
 from ..basis import Basis
-from ..directions import RESOLUTION
 from ..fit import fitted, prepare
 from ..layer import Layer
+from ..refits import model_refits
 from ..sources.checkpoints import Source
 from ..sources.reading import open_sources
 from ..stability import coordinates, matched_noise
@@ -29,13 +29,8 @@ if TYPE_CHECKING:
 # %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #e9ba0c4c
 def _held_out_angles(layer: Layer, rank: int) -> Tensor:
     """Degrees, `[held-out source, direction]`, for a layer in coordinates."""
-    updates = torch.stack([layer.update(read).flatten() for read in layer.readers])
-    others = updates.expand(len(layer), -1, -1)[~torch.eye(len(layer), dtype=torch.bool)].unflatten(0, (len(layer), -1))
-    if layer.origin is None:
-        others = others - others.mean(1, keepdim=True)
-    everyone, refits = (torch.linalg.svd(each, full_matrices=False) for each in (updates, others))
-    real = refits.S[:, :rank, None] > RESOLUTION * everyone.S[0]  # the others may span less than the rank
-    return ((refits.Vh[:, :rank] * real) @ everyone.Vh[:rank].T).norm(dim=1).clamp(max=1).arccos().rad2deg()
+    cosines = torch.cat([others[:, :, :rank].norm(dim=1) for _, others, _ in model_refits(layer, rank)])
+    return cosines.clamp(max=1).arccos().rad2deg()
 
 # %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #202a0302
 _RESAMPLES, _NULLS = 1000, 99
