@@ -23,7 +23,8 @@ def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: fl
     """Make each `optimiser.step()` undo the fraction `strength` of its part outside the basis. Returns the optimiser.
 
     Parameters that the basis does not cover move freely, and the optimiser's state is untouched. A step holds one
-    extra copy of the covered parameters. Call this after moving the model to its device.
+    extra copy of the covered parameters, and those in half precision keep a float32 remainder between steps.
+    Call this after moving the model to its device.
     """
     if not 0 <= strength <= 1:
         raise InputError(f"`strength` must be from 0 (no constraint) to 1 (hard projection), not {strength}.")
@@ -43,6 +44,7 @@ def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: fl
             "Give it those weights themselves: an adapter's factors cannot be constrained."
         )
     free_step = optimiser.step
+    lost: dict[Tensor, Tensor] = {}
 
     @wraps(free_step)
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -50,8 +52,14 @@ def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: fl
         loss = free_step(*args, **kwargs)
         with torch.no_grad():
             for parameter, start in before.items():
-                back = start.sub_(parameter)
-                parameter.add_(back.sub_(project(back, factors[parameter])), alpha=strength)
+                if parameter.element_size() >= 4:
+                    back = start.sub_(parameter)
+                    parameter.add_(back.sub_(project(back, factors[parameter])), alpha=strength)
+                    continue
+                change = parameter.float().sub_(start)
+                change.lerp_(project(change, factors[parameter]), strength).add_(lost.get(parameter, 0))
+                parameter.copy_(start + change)
+                lost[parameter] = change.sub_(parameter.float().sub_(start))
         return loss
 
     vars(step)["constrained"] = True

@@ -18,11 +18,13 @@ from ..lab.errors import InputError
 class ImportanceSampler:
     """Draws examples in proportion to a non-negative score, mixed with a fraction `uniform` of uniform draws.
 
-    NaN counts as a score of zero. `probabilities` and `weights` hold one float64 value for each example.
+    NaN counts as a score of zero. `probabilities` and `weights` hold one float64 value for each example, on the CPU.
+    `draw` puts its weights on `device`, which by default is that of the scores.
     """
 
-    def __init__(self, scores: Any, uniform: float = 0.2, seed: int = 0):
+    def __init__(self, scores: Any, uniform: float = 0.2, seed: int = 0, device: torch.device | str | None = None):
         values = scores if isinstance(scores, Tensor) else torch.from_numpy(np.array(scores, dtype=float))
+        self.device = torch.device(values.device if device is None else device)
         values = values.detach().cpu().double()
         if values.ndim != 1 or values.isnan().all():
             raise InputError("`scores` must be one column with some numbers in it, such as `scores['share']`.")
@@ -43,4 +45,4 @@ class ImportanceSampler:
         """`count` positions, with replacement, and their weights. `(weights * losses).mean()` is unbiased."""
         points = torch.rand(count, dtype=torch.float64, generator=self._generator)
         rows = torch.searchsorted(self._edges, points, right=True)
-        return rows, self.weights[rows].to(torch.get_default_dtype())
+        return rows, self.weights[rows].to(torch.get_default_dtype()).to(self.device)

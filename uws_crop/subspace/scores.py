@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from ..lab.errors import InputError
 from .basis import Basis
-from .gradients.batches import check_batches
+from .gradients.batches import check_batches, check_order
 from .gradients.borrowing import borrowed
-from .gradients.engine import Gradients, LossFn
 from .gradients.forms import Measurable, working_dtype
+from .gradients.per_example import Gradients, LossFn
 from .kinship import UNRELATED, from_another_start
+from .positions import by_position
+from .rounding import ROUNDED, mostly_rounding
 from .sources.names import named_parameters
 
 if TYPE_CHECKING:
@@ -57,14 +59,14 @@ def offsets_from_mean(model: nn.Module, parameters: Mapping[str, Tensor], basis:
 class _Measures:
     """The sums behind the scores, gathered one parameter at a time."""
 
-    def __init__(self, offsets: dict[str, Tensor], bases: list[Basis]) -> None:
+    def __init__(self, offsets: dict[str, Tensor], bases: list[Basis], rounded: bool) -> None:
         self.offsets = offsets
         self.factors = {
             name: [[part.to(offset.device, working_dtype(offset)) for part in basis.factors[name]] for basis in bases]
             for name, offset in offsets.items()
         }
         norms = (offset.to(working_dtype(offset)).square().sum().item() for offset in offsets.values())
-        self.distance = sum(norms) ** 0.5
+        self.distance = torch.nan if rounded else sum(norms) ** 0.5
         self.width = 2 + len(bases)
         # Below this, squares underflow and their ratios are noise.
         self.least = max(torch.finfo(working_dtype(offset)).tiny for offset in offsets.values()) * 2**24
@@ -102,13 +104,17 @@ class Scorer:
         directions = 1 + sum(max(each.ranks.values())[0] for each in self.bases if each.kind == "model")
         self._gradients = Gradients(model, self.parameters, loss_fn, directions)
         self._unrelated: bool | None = None
+        self._rounded = False
 
     def rows(self, batches: Iterable[Any]) -> Generator[Tensor, None, None]:
         """One float64 tensor a batch. The model is put back when the iterator ends or is closed."""
         check_batches(batches)
-        with torch.autocast(next(iter(self.parameters.values())).device.type, enabled=False):
-            measures = _Measures(offsets_from_mean(self.model, self.parameters, self.bases[0]), self.bases)
+        check_order(batches)
         with borrowed(self.model, self.parameters.values()):
+            with torch.autocast(next(iter(self.parameters.values())).device.type, enabled=False):
+                offsets = offsets_from_mean(self.model, self.parameters, self.bases[0])
+                self._rounded = mostly_rounding(self.parameters, offsets)
+                measures = _Measures(offsets, self.bases, self._rounded)
             for batch in batches:
                 yield measures.scores(self._gradients(batch, measures.add))
 
@@ -123,10 +129,10 @@ class Scorer:
         table = pd.DataFrame(np.frombuffer(rows).reshape(-1, len(self.columns)), columns=self.columns)
         if self._unrelated is None:
             self._unrelated = from_another_start(self.model, self.bases[0])
-        if self._unrelated:
-            warnings.warn(UNRELATED, stacklevel=3)
-            table.attrs["misleading"] = {"agreement": UNRELATED}
-        return table
+        if reason := UNRELATED if self._unrelated else self._rounded and ROUNDED:
+            warnings.warn(reason, stacklevel=3)
+            table.attrs["misleading"] = {"agreement": reason}
+        return by_position(table, "loss")
 
 # %% ../../nbs/lib/subspace/scores.ipynb #0fd222d1
 def score_batches(
@@ -150,8 +156,10 @@ def score(
     eval mode, `share` is ‖project(g)‖² / ‖g‖², and `agreement` is the cosine between −g and the way from the model to
     the sources' mean. Both are NaN where g is zero. Each basis in `others` adds a column `share_<its key>`.
     `agreement` is informative only for a model that started from the same weights as the sources. For one that shows
-    no trace of that start this warns, and marks the table so that `select` refuses the column.
+    no trace of that start this warns, and marks the table so that `select` refuses the column. It does the same,
+    and gives NaN, if casting the model to half precision has blurred the way to the mean.
 
-    The model is left as it was. Raises `InputError` if the examples of a batch affect each other.
+    The model is left as it was. Raises `InputError` if the examples of a batch affect each other, or if `batches` is
+    a DataLoader that shuffles.
     """
     return Scorer(model, basis, loss_fn, others)(batches)

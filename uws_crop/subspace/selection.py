@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ..lab.errors import InputError
+from .positions import POSITION, check_positions
 from .sources.names import listed
 
 if TYPE_CHECKING:
@@ -40,6 +41,12 @@ def _group_codes(scores: "pd.DataFrame", groups: Any) -> np.ndarray:
         return np.zeros(len(scores), dtype=int)
     if isinstance(groups, str):
         groups = _column(scores, groups)
+    aligned = isinstance(groups, pd.Series) and groups.index.equals(scores.index)
+    if scores.index.name == POSITION and not (aligned or scores.index.is_monotonic_increasing):
+        raise InputError(
+            "The rows were reordered, so `groups` could be in their order or in the data's. "
+            "Add the labels as a column before reordering, and pass its name."
+        )
     labels = pd.Series(groups.tolist() if isinstance(groups, Tensor | np.ndarray) else groups)
     if len(labels) != len(scores) or (labels.dtype == object and not all(map(pd.api.types.is_hashable, labels))):
         raise InputError(
@@ -56,7 +63,8 @@ def select(
     `keep` is a fraction of the rows, or of each group, rounded to the nearest count and at least one. `groups` is a
     column's name, or one label for each row, in order. Unless `highest` is given, the lowest are kept of `loss`,
     `grad_norm` and the columns of `entropy_gap`, and the highest of any other. NaN ranks last either way, and ties go
-    to the earlier row. A column that `score` has marked as misleading is refused.
+    to the earlier row. A column that `score` has marked as misleading is refused, and so is a table whose index
+    has lost the positions.
     """
     if not (isinstance(keep, Real) and 0 < keep <= 1):
         raise InputError(f"`keep` is a fraction, above 0 and at most 1, not {keep!r}.")
@@ -64,6 +72,7 @@ def select(
         raise InputError(f"The column `{by}` does not hold numbers. Select by a score.")
     if reason := scores.attrs.get("misleading", {}).get(by):
         raise InputError(reason)
+    check_positions(scores)
     values = column.to_numpy(dtype=float, na_value=np.nan)
     if len(values) and np.isnan(values).all():
         raise InputError(f"Every `{by}` is NaN, so there is nothing to rank by. Select by another score.")

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
+from uws_crop.subspace.gradients import per_example, rules
 from uws_crop.subspace.gradients.graph import Graph
 from uws_crop.subspace.gradients.plans import make_plan
 from uws_crop.subspace.scores import score
@@ -89,8 +90,8 @@ class Cube(torch.autograd.Function):
         return x**3
 
     @staticmethod
-    def backward(ctx, errors):
-        return 3 * errors * ctx.saved_tensors[0] ** 2
+    def backward(ctx, output_grads):
+        return 3 * output_grads * ctx.saved_tensors[0] ** 2
 
 
 def ids(x):
@@ -215,6 +216,26 @@ def test_only_unusual_operations_are_looped(name):
     assert bool(plan.looped) == (name in BY_LOOP)
 
 
+class Listed:
+    """A node that shows only the saved values that its rule is listed with."""
+
+    def __init__(self, node):
+        self.node = node
+
+    def __getattr__(self, name):
+        assert (
+            not name.startswith("_saved_") or name.removeprefix("_saved_") in rules._RULES[self.node.name()][1].split()
+        )
+        return getattr(self.node, name)
+
+
+def test_rules_read_only_what_they_are_listed_with(monkeypatch):
+    monkeypatch.setattr(per_example, "rule_for", lambda node, slot: rules._RULES[node.name()][0](Listed(node), slot))
+    for build in BY_RULE.values():
+        model = build().double()
+        assert len(score(model, any_basis(model), [labelled(2)], classify)) == 2
+
+
 @given(st.lists(st.sampled_from(sorted(MODELS)), min_size=2, max_size=3), st.integers(1, 6), st.integers(0, 2**16))
 def test_stacks_of_them_with_any_parameters_covered(names, size, seed):
     def stacked(m, x):
@@ -250,7 +271,7 @@ def test_a_first_batch_with_one_gradient_does_not_fix_the_layout():
     assert_exact(score(model, basis, batches, weighted), by_loop(model, basis, examples, weighted))
 
 
-def test_shared_rows_whose_errors_cancel_are_still_shared():
+def test_shared_rows_whose_output_grads_cancel_are_still_shared():
     def signed(model, batch):
         return ((batch[0] + model.w.exp()) * batch[1]).sum(1)
 

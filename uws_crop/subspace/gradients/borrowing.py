@@ -13,10 +13,17 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from ...lab.errors import InputError
+
 # %% ../../../nbs/lib/subspace/gradients/borrowing.ipynb #b380b18c
 @contextmanager
 def borrowed(model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
     """The model in eval mode, uncompiled, with gradients for `parameters`; afterwards, as it was."""
+    if absent := next((name for name, parameter in model.named_parameters() if parameter.is_meta), None):
+        raise InputError(
+            f"`{absent}` has no values in memory, as when `device_map` offloads a layer. Load the whole model onto "
+            "devices: without `device_map`, in lower precision, or as a smaller proxy."
+        )
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
@@ -24,6 +31,9 @@ def borrowed(model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cuda")))
         if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
             undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False  # its recurrent layers have no backward pass in eval mode
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             _keep_state(module, undo)

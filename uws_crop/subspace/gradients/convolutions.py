@@ -16,23 +16,23 @@ from .forms import Deferred, Form, Outer
 from .graph import Node, operand_shape
 
 # %% ../../../nbs/lib/subspace/gradients/convolutions.ipynb #2268566e
-def _by_patches(node: Node, errors: Tensor, inputs: Tensor) -> Outer:
+def _by_patches(node: Node, output_grads: Tensor, inputs: Tensor) -> Outer:
     kernel = operand_shape(node, 1)[2:]
     patches = F.pad(inputs, [side for width in reversed(node._saved_padding) for side in (width, width)])
     for axis, (length, stride, gap) in enumerate(zip(kernel, node._saved_stride, node._saved_dilation, strict=True), 3):
         patches = patches.unfold(axis, gap * (length - 1) + 1, stride)[..., ::gap]
     places = range(3, 3 + len(kernel))  # patches is [example, image, channel, *place, *position in the kernel]
     patches = patches.permute(0, 2, *(axis + len(kernel) for axis in places), 1, *places)
-    left = errors.transpose(1, 2).flatten(2)
+    left = output_grads.transpose(1, 2).flatten(2)
     return Outer(left.mT, patches.reshape(len(left), -1, left.shape[2]).mT)
 
 # %% ../../../nbs/lib/subspace/gradients/convolutions.ipynb #19d597af
-def _by_groups(node: Node, errors: Tensor, inputs: Tensor) -> Tensor:
-    shape, images = operand_shape(node, 1), errors.shape[0] * errors.shape[1]
+def _by_groups(node: Node, output_grads: Tensor, inputs: Tensor) -> Tensor:
+    shape, images = operand_shape(node, 1), output_grads.shape[0] * output_grads.shape[1]
     _, found, _ = torch.ops.aten.convolution_backward(
-        errors.flatten(0, 2)[None],
+        output_grads.flatten(0, 2)[None],
         inputs.flatten(0, 2)[None],
-        errors.new_empty(images * shape[0], *shape[1:]),  # only its shape is read
+        output_grads.new_empty(images * shape[0], *shape[1:]),  # only its shape is read
         None,
         node._saved_stride,
         node._saved_padding,
@@ -42,18 +42,22 @@ def _by_groups(node: Node, errors: Tensor, inputs: Tensor) -> Tensor:
         images * node._saved_groups,
         [False, True, False],
     )
-    found = found.reshape(*errors.shape[:2], *shape)
-    return found[:, 0] if errors.shape[1] == 1 else found.sum(1)
+    found = found.reshape(*output_grads.shape[:2], *shape)
+    return found[:, 0] if output_grads.shape[1] == 1 else found.sum(1)
 
 # %% ../../../nbs/lib/subspace/gradients/convolutions.ipynb #bac2e22c
-def kernel_gradients(node: Node, errors: Tensor, inputs: Tensor) -> Form:
-    """From errors and inputs, both `[example, image, channel, *place]`."""
+def kernel_gradients(node: Node, output_grads: Tensor, inputs: Tensor) -> Form:
+    """From output gradients and inputs, both `[example, image, channel, *place]`."""
     outputs, channels, *kernel = operand_shape(node, 1)
-    places, positions = math.prod(errors.shape[3:]), math.prod(kernel)
+    places, positions = math.prod(output_grads.shape[3:]), math.prod(kernel)
     if node._saved_groups == 1 and not node._saved_transposed:
         if positions == 1 or 2 * places <= outputs:
-            return _by_patches(node, errors, inputs)
+            return _by_patches(node, output_grads, inputs)
         if channels < 16:
-            scratch = errors.shape[1] * places * positions * channels
-            return Deferred(lambda part: _by_patches(node, errors[part], inputs[part]).dense(slice(None)), scratch)
-    return Deferred(lambda part: _by_groups(node, errors[part], inputs[part]), errors[0].numel() + inputs[0].numel())
+            scratch = output_grads.shape[1] * places * positions * channels
+            return Deferred(
+                lambda part: _by_patches(node, output_grads[part], inputs[part]).dense(slice(None)), scratch
+            )
+    return Deferred(
+        lambda part: _by_groups(node, output_grads[part], inputs[part]), output_grads[0].numel() + inputs[0].numel()
+    )

@@ -27,24 +27,30 @@ def probes(size: int) -> list[Tensor]:
     return weights
 
 
-def owners(rows: Tensor, probed: Sequence[Tensor], size: int) -> Tensor | None:
-    """The example that each row of errors belongs to, or -1 for a row of zeros; `None` if any row is shared.
+def owners(rows: Tensor, probed: Sequence[Tensor], size: int, repeated: Tensor | None = None) -> Tensor | None:
+    """The example that each row of an output gradient belongs to, or -1 for an empty row; `None` if any is shared.
 
-    `probed` holds the same rows under each of `probes(size)`.
+    `probed` holds the same rows under each of `probes(size)`, and `repeated` those of a second unweighted pass.
     """
+    step = torch.finfo(rows.dtype).eps
     rows = rows.to(working_dtype(rows))
     limits = torch.finfo(rows.dtype)
     floor = limits.tiny / limits.eps  # below this, underflow has a say
     peak, column = rows.abs().max(1, keepdim=True)
+    allowed = 64 * limits.eps * peak + 2 * floor
+    empty = peak <= floor
+    if repeated is not None and (noise := (repeated - rows).abs_().amax(1, keepdim=True)).any():
+        allowed += 4 * noise.max() + 2 * step * peak
+        empty |= peak <= 8 * noise
     owner = torch.zeros_like(column)
     for place, again in enumerate(probed):
         digit = (again.gather(1, column) / rows.gather(1, column)).log2().round().nan_to_num().clamp(0, _BASE - 1)
-        weight = torch.where(peak > floor, 2**digit, 2.0 ** min(size, _BASE))
+        weight = torch.where(empty, 2.0 ** min(size, _BASE), 2**digit)
         misfit = (again / weight).sub_(rows).abs_().amax(1, keepdim=True)
-        if not (misfit <= 64 * limits.eps * peak + 2 * floor).all():
+        if not (misfit <= allowed + empty * peak).all():
             return None
         owner += digit.long() * _BASE**place
-    owner = owner.masked_fill(peak <= floor, -1).flatten()
+    owner = owner.masked_fill(empty, -1).flatten()
     return owner if owner.max() < size else None
 
 # %% ../../../nbs/lib/subspace/gradients/ownership.ipynb #24a719c8

@@ -7,13 +7,14 @@ __all__ = ['Use', 'Plan', 'make_plan']
 
 # %% ../../../nbs/lib/subspace/gradients/plans.ipynb #943a7f76
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from .graph import Errors, Graph, Node, axis, output_shape
+from .graph import Graph, Node, OutputGrads, axis, output_shape
 from .ownership import Layout, Scattered, layout_of, owners, probes
 from .rules import rule_for
 
@@ -89,30 +90,43 @@ def _streams(graph: Graph, uses: list[Use]) -> bool:
     return True
 
 # %% ../../../nbs/lib/subspace/gradients/plans.ipynb #0fa46662
-def make_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, Errors]:
-    """A plan for this graph, and the errors that were computed on the way, by operation."""
-    if graph.is_opaque():
-        return Plan({}, list(parameters), reusable=True, opaque=True), {}
+def _probed_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, OutputGrads]:
     size = len(graph.losses)
     reached = graph.downstream(graph.leaves[leaf] for leaf in parameters.values() if leaf in graph.leaves)
     edges = [edge for operand in reached for edge in graph.consumers[operand]]
     rules = {(number, slot): rule for number, slot in edges if (rule := rule_for(graph.nodes[number], slot))}
     numbers = sorted({number for number, _ in rules})
-    errors, *probed = (graph.errors(numbers, weights) for weights in [None, *probes(size)])
+    output_grads, *probed = (graph.output_grads(numbers, weights) for weights in [None, *probes(size)])
 
-    @cache
-    def layout_at(number: int, slot: int) -> Layout | None:
-        rule, passes = rules.get((number, slot)), [found.get(number) for found in [errors, *probed]]
-        rows = [rule.rows(found) for found in passes if rule and found is not None]
-        owner = owners(rows[0], rows[1:], size) if rows else None
-        return None if owner is None else layout_of(owner, size)
+    def uses_given(repeated: OutputGrads) -> dict[str, list[Use]]:
+        @cache
+        def layout_at(number: int, slot: int) -> Layout | None:
+            if (rule := rules.get((number, slot))) is None:
+                return None
+            passes = [found.get(number) for found in (output_grads, repeated, *probed)]
+            rows, again, *weighted = (None if found is None else rule.rows(found) for found in passes)
+            owner = None if rows is None else owners(rows, [w for w in weighted if w is not None], size, again)
+            return None if owner is None else layout_of(owner, size)
 
-    uses = {}
-    for name, parameter in parameters.items():
-        found = _uses(graph, graph.leaves[parameter], layout_at) if parameter in graph.leaves else []
-        if found is not None and not parameter._backward_hooks:  # only a real backward pass runs a parameter's hooks
-            uses[name] = found
+        uses = {}
+        for name, parameter in parameters.items():
+            found = _uses(graph, graph.leaves[parameter], layout_at) if parameter in graph.leaves else []
+            if found is not None and not parameter._backward_hooks:  # only a real backward pass runs these
+                uses[name] = found
+        return uses
+
+    uses = uses_given({})
+    if len(uses) < len(parameters) and size > 1:  # one more pass is cheaper than a loop that noise has caused
+        uses = uses_given(graph.output_grads(numbers))
     taken = [use for found in uses.values() for use in found]
     reusable = not taken or (all(use.layout.confirmed for use in taken) and not graph.routes_rows())
     plan = Plan(uses, [name for name in parameters if name not in uses], reusable, _streams(graph, taken))
-    return plan, {use.number: errors[use.number] for use in taken}
+    return plan, {use.number: output_grads[use.number] for use in taken}
+
+
+def make_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, OutputGrads]:
+    """A plan for this graph, and the output gradients that were computed on the way, by operation."""
+    if not (opaque := graph.is_opaque()):
+        with suppress(AttributeError):  # this version of PyTorch describes its graph in another way
+            return _probed_plan(graph, parameters)
+    return Plan({}, list(parameters), reusable=True, opaque=opaque), {}

@@ -23,8 +23,10 @@ from ...lab.errors import InputError
 from ..basis import Basis
 from ..gradients.batches import check_batches, copied
 from ..gradients.borrowing import borrowed
-from ..gradients.engine import LossFn
+from ..gradients.per_example import LossFn
+from ..positions import by_position
 from ..scores import Scorer
+from ..selection import keeps_highest
 
 # %% ../../../nbs/lib/subspace/proposals/amortised.ipynb #a4b7dfe8
 class _FarEnough(Exception):
@@ -76,7 +78,8 @@ class Amortised:
         if len(exact) < 2 or len(exact) != sum(map(len, features)):
             counts = f"{len(exact)} examples and {sum(map(len, features))} rows of `{self.layer}`"
             raise InputError(f"The batches give {counts}. Give two or more, and a layer with one row for each.")
-        self._regression.fit(np.concatenate(features), exact.rank(na_option="top", pct=True))
+        worst = {by: -np.inf if keeps_highest(by) else np.inf for by in exact}
+        self._regression.fit(np.concatenate(features), exact.fillna(worst).rank(pct=True))
         self._exact = exact
 
     def step(self, batch: Any) -> None:
@@ -95,4 +98,4 @@ class Amortised:
         predicted = self._regression.predict(activations(self.model, self.layer, batch, self.loss_fn))
         table = pd.DataFrame(predicted, columns=self._exact.columns)
         table.attrs = self._exact.attrs
-        return table
+        return by_position(table, "loss")

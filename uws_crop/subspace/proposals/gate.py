@@ -14,7 +14,7 @@ import numpy as np
 from torch import nn
 
 from ..basis import Basis
-from ..gradients.engine import LossFn
+from ..gradients.per_example import LossFn
 from ..scores import Scorer
 from ..selection import select
 

@@ -13,7 +13,8 @@ from torch import nn
 
 from ...lab.errors import InputError
 from ..fit import fit_basis
-from ..gradients.engine import LossFn
+from ..gradients.per_example import LossFn
+from ..positions import check_positions
 from .ranks import compare_rankings
 from ..scores import score
 from ..sources.checkpoints import Source
@@ -36,6 +37,8 @@ def transfer(proxy: "pd.DataFrame", target: "pd.DataFrame", top: float = 0.2) ->
     """
     import pandas as pd
 
+    check_positions(proxy)
+    check_positions(target)
     if not target.index.isin(proxy.index).all():
         raise InputError("`target` has rows that `proxy` lacks. Index both tables by position in the same data.")
     shared = proxy.columns.intersection(target.select_dtypes("number").columns)

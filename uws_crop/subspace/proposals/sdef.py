@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from ...lab.errors import InputError
 from ..basis import Basis, project
-from ..gradients.batches import check_batches
+from ..gradients.batches import check_batches, check_order
 from ..gradients.borrowing import borrowed
-from ..gradients.engine import LossFn, example_losses
+from ..gradients.per_example import LossFn, example_losses
+from ..positions import by_position
 from ..scores import offsets_from_mean
 from ..sources.checkpoints import Source, open_checkpoint
 from ..sources.names import listed, match, named_parameters
@@ -60,6 +61,7 @@ def entropy_gap(
     otherwise the centre is the sources' mean. This takes two forward passes, and leaves the model as it was.
     """
     check_batches(batches)
+    check_order(batches)
     nats: list[list[float]] = []
     with borrowed(model, []), torch.no_grad():
         with torch.autocast(next(model.parameters()).device.type, enabled=False):
@@ -72,7 +74,7 @@ def entropy_gap(
             finally:
                 _swap(weights)
     bits = pd.DataFrame(nats, columns=["full", "restricted"], dtype=float) / math.log(2)
-    return bits.assign(delta_h=bits.restricted - bits.full)
+    return by_position(bits.assign(delta_h=bits.restricted - bits.full), "full")
 
 # %% ../../../nbs/lib/subspace/proposals/sdef.ipynb #e3fa3a3d
 ACTIONS = {"core": "keep", "niche": "drop", "noise": "drop", "novel": "sample"}
