@@ -6,13 +6,15 @@
 __all__ = ['KERNEL_STEPS', 'EAGER', 'Engine', 'choose_engine']
 
 # %% ../../nbs/lib/testbed/engine.ipynb #11e06e27
+import ctypes
+import platform
 from dataclasses import dataclass, replace
 
 import torch
 
 from ..lab.machine.device import find_device, has_bfloat16
 from ..lab.machine.settings import Settings
-from .ops import PLAIN, Ops
+from .ops import HEAD, PLAIN, Ops
 
 # %% ../../nbs/lib/testbed/engine.ipynb #c137d783
 KERNEL_STEPS = 200  # the shortest job that uses the kernels
@@ -24,7 +26,7 @@ class Engine:
 
     device: torch.device
     ops: Ops
-    note: str | None = None
+    note: str = ""
 
     @property
     def precision(self) -> str:
@@ -35,6 +37,8 @@ class Engine:
     def facts(self) -> dict[str, str]:
         """What decides how a result is rounded, so a run may be resumed only by an engine with the same."""
         routines = "plain PyTorch" if self.ops.attend is PLAIN.attend else "kernels"
+        if self.device.type == "cpu":
+            routines += f" for {torch.backends.cpu.get_cpu_capability()}"
         return {"device": self.device.type, "precision": self.precision, "routines": routines}
 
     def in_float32(self) -> "Engine":
@@ -44,21 +48,42 @@ class Engine:
 
 EAGER = Engine(torch.device("cpu"), PLAIN)
 
+# %% ../../nbs/lib/testbed/engine.ipynb #d3d07115
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def _keep_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+
+
+def _kernels(products: torch.dtype | None) -> Ops:
+    from uws_crop.testbed.kernels.attention import Attend  # importing numba takes a while too
+    from uws_crop.testbed.kernels.pointwise import Gelu, Mix, TokenLosses
+    from uws_crop.testbed.kernels.products import multiply
+
+    # Compiling one now finds out whether numba works here.
+    Attend.apply(torch.ones(1, 1, 3 * HEAD, dtype=products), torch.tensor(1.0), torch.zeros(1, 1, dtype=torch.long))
+    return Ops(products, multiply, Attend.apply, Mix.apply, Gelu.apply, TokenLosses.apply)
+
 
 def choose_engine(settings: Settings, steps: int = KERNEL_STEPS) -> Engine:
     """The fastest engine that the settings allow, for a job of that many steps."""
-    device, ops = find_device(settings.device), PLAIN
-    if device.type == "cpu" and settings.kernels and steps >= KERNEL_STEPS:
-        from uws_crop.testbed.kernels.attention import Attend  # importing numba takes a while too
-        from uws_crop.testbed.kernels.pointwise import Gelu, Mix, TokenLosses, multiply
-
-        ops = Ops(
-            multiply=multiply, attend=Attend.apply, mix=Mix.apply, gelu=Gelu.apply, token_losses=TokenLosses.apply
-        )
-    if settings.precision == "float32":
-        return Engine(device, ops)
+    device, notes = find_device(settings.device), []
+    ops = PLAIN if settings.precision == "float32" else Ops(torch.bfloat16)
     if settings.precision == "auto" and not has_bfloat16(device):
-        return Engine(
-            device, ops, "This device has no bfloat16 products, so training runs in float32, which is slower."
-        )
-    return Engine(device, replace(ops, products=torch.bfloat16))
+        ops = PLAIN
+        notes.append("This device has no bfloat16 products, so training runs in float32, which is slower.")
+    if device.type == "cpu":
+        _keep_freed_memory()
+    if device.type == "cpu" and settings.kernels and steps >= KERNEL_STEPS:
+        try:
+            ops = _kernels(ops.products)
+        except Exception as error:  # numba and LLVM fail in many ways, and plain PyTorch needs neither
+            cause = "".join(str(error).strip().splitlines()[:1]) or type(error).__name__
+            notes.append(
+                f"The kernels cannot be compiled ({cause}), so training runs in plain PyTorch, which is slower."
+            )
+    return Engine(device, ops, " ".join(notes))

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import numba
 import pytest
 import torch
 from hypothesis import given
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 
 from uws_crop.lab.machine.settings import Settings
 from uws_crop.testbed import engine, ops
+from uws_crop.testbed.kernels import launch
 from uws_crop.testbed.kernels.attention import Attend
 from uws_crop.testbed.kernels.pointwise import Gelu, Mix, TokenLosses
+from uws_crop.testbed.kernels.products import multiply
 
 precisions = st.sampled_from([torch.float32, torch.bfloat16])
 
@@ -51,7 +54,15 @@ def test_mix(rows, width, share, dtype):
 @given(st.integers(1, 40), st.sampled_from([80, 256]), st.sampled_from([0.1, 3, 100]), precisions)
 def test_gelu(rows, width, spread, dtype):
     torch.manual_seed(0)
-    assert_matches_float64(Gelu.apply, torch.nn.functional.gelu, dtype, [(spread * torch.randn(rows, width)).to(dtype)])
+    x = (spread * torch.randn(rows, width)).to(dtype)
+    assert_matches_float64(lambda x: Gelu.apply(x.clone()), torch.nn.functional.gelu, dtype, [x])
+
+
+@given(st.integers(1, 700), st.sampled_from([16, 20, 48, 64, 272]), st.sampled_from([16, 64, 192]), st.booleans())
+def test_products(rows, inputs, outputs, transposed):
+    torch.manual_seed(0)
+    x = torch.randn(inputs, rows).T if transposed else torch.randn(rows, 1, inputs)
+    assert_matches_float64(multiply, torch.nn.functional.linear, torch.float32, [x, torch.randn(outputs, inputs)])
 
 
 @given(st.integers(1, 40), st.sampled_from([0.1, 5, 200]), precisions)
@@ -81,6 +92,41 @@ def test_without_bfloat16_the_engine_falls_back_and_says_why(monkeypatch):
     assert chosen.precision == "float32" and "no bfloat16" in chosen.note
 
 
+def test_the_kernels_can_be_switched_off():
+    on, off = (engine.choose_engine(Settings(device="cpu", kernels=value)) for value in ("on", "Off"))
+    assert off.ops.attend is ops.attend is not on.ops.attend
+    assert on.facts != off.facts
+
+
+def test_if_the_kernels_cannot_be_compiled_the_engine_falls_back_and_says_why():
+    script = """
+from uws_crop.lab.machine.settings import Settings
+from uws_crop.testbed.engine import EAGER, choose_engine
+engine = choose_engine(Settings(device="cpu", precision="float32"))
+assert engine.ops == EAGER.ops and "cannot be compiled" in engine.note and "\\n" not in engine.note, engine
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
+
+
+def test_if_a_kernel_cannot_be_cached_it_still_runs_and_that_is_said_once(monkeypatch, capsys):
+    def double(x):
+        for i in numba.prange(len(x)):
+            x[i] *= 2
+
+    monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])  # as when no folder can be written
+    x = torch.ones(3)
+    launch.kernel(double)
+    launch.kernel(double)(x)
+    assert x.tolist() == [2, 2, 2]
+    assert capsys.readouterr().err.count("NUMBA_CACHE_DIR") == 1
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use eight lanes here")
+def test_eight_lanes_agree_with_the_oracle_too():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_attention or test_products or test_gelu"]
+    subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, check=True)
+
+
 def test_starting_the_kernels_keeps_the_thread_count():
     script = """
 import torch
@@ -94,11 +140,12 @@ assert torch.get_num_threads() == 1
 
 def test_the_kernels_give_the_same_numbers_on_any_number_of_threads():
     qkv, scale = torch.randn(40, 20, 96, requires_grad=True), torch.tensor(9.0, requires_grad=True)
+    weight = torch.randn(64, 64, requires_grad=True)
     before, results = torch.get_num_threads(), []
     for threads in (1, 2):
         torch.set_num_threads(threads)
         mixed = Attend.apply(qkv, scale, torch.zeros(40, 20, dtype=torch.long))
-        out = Gelu.apply(Mix.apply(mixed.repeat(1, 1, 2), qkv[..., :64], 0.25))
-        results.append([out, *torch.autograd.grad(out, (qkv, scale), torch.ones_like(out))])
+        out = Gelu.apply(multiply(Mix.apply(mixed.repeat(1, 1, 2), qkv[..., :64], 0.25), weight))
+        results.append([out, *torch.autograd.grad(out, (qkv, scale, weight), torch.ones_like(out))])
     torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
