@@ -41,8 +41,9 @@ def pooled_distances(cosines: Tensor, mask: Tensor, tau: float = 0.1) -> Tensor:
 
 def anchor_loss(cosines: Tensor, pools: Pools, tau: float = 0.1) -> Tensor:
     """The weighted sum of the visits' pooled distances; 0 with no visit."""
+    pools = pools._replace(weight=pools.weight.to(cosines.dtype))  # before the move, as Apple's GPUs have no float64
     row, mask, weight = (x.to(cosines.device, non_blocking=True) for x in pools)
-    return pooled_distances(cosines.index_select(1, row), mask, tau) @ weight.to(cosines.dtype)
+    return pooled_distances(cosines.index_select(1, row), mask, tau) @ weight
 
 
 def anti_subspace_loss(cosines: Tensor, real: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 from .lab.config import refuse_unknown
 from .lab.errors import InputError
 from .lab.machine.memory import require_memory
-from .tape import Tape
+from .tape import Tape, has_label
 
 # %% ../nbs/lib/sampler.ipynb #a88da125
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,8 @@ class Visits(View):
     label: np.ndarray
     row: np.ndarray
     origin: np.ndarray  # the column of the span's position 0; negative if that is left of the window
+    span: np.ndarray | None = None  # its number on the tape, if it came from one
+    names: tuple[str, ...] = ()  # of the labels, as on the tape
 
 # %% ../nbs/lib/sampler.ipynb #70388962
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,7 @@ def cut(
     origin, length = tape.start[span] - offset[row], tape.length[span]
     first, last = np.maximum(padding[row] - origin, 0), np.minimum(shown[row] - origin, length) - 1
     evidence = None if tape.evidence is None else tape.evidence[span]
-    visits = Visits(first, last, length, window, evidence, tape.label[span], row, origin)
+    visits = Visits(first, last, length, window, evidence, tape.label[span], row, origin, span, tape.names)
     return Batch(tokens[:, :-1], tokens[:, 1:], real[:, :-1], real[:, 1:], visits)
 
 # %% ../nbs/lib/sampler.ipynb #b73c1890
@@ -136,7 +138,7 @@ def sample(
 
 def draw_labelled(visits: Visits, label: int | str, rate: float, rng: np.random.Generator) -> Visits:
     """The visits of spans with that label, each kept with probability `rate`."""
-    return visits[(rng.random(len(visits)) < rate) & (visits.label == label)]
+    return visits[(rng.random(len(visits)) < rate) & has_label(visits.label, visits.names, label)]
 
 # %% ../nbs/lib/sampler.ipynb #bf7bc215
 def visit_patterns(
