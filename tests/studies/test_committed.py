@@ -7,11 +7,12 @@ from commands import ROOT
 
 from uws_crop.lab.sweeps.study import find_study, read_study
 from uws_crop.studies import proposals, text
-from uws_crop.studies.crop import gates as crop
 from uws_crop.studies.crop.prose import Findings
+from uws_crop.studies.crop.published import H2_MISSES, LEAN_KEPT
 from uws_crop.studies.digits import gates as digits
 from uws_crop.studies.proposals import scoreboard
 from uws_crop.studies.shared.estimates import judge
+from uws_crop.studies.shared.tidying import Measures
 
 README, LANDING = (" ".join((ROOT / page).read_text().split()) for page in ("README.md", "index.qmd"))
 
@@ -34,17 +35,20 @@ def test_the_crop_figures():
 
 def test_only_h3_reproduces_firmly():
     ours = Findings(survey("crop").records)
-    assert list(ours.verdicts.query("firm and published != 'open'").index) == ["H2", "H3"]
-    assert list(ours.verdicts.verdict[["H2", "H3"]]) == list(ours.verdicts.published[["H2", "H3"]]) == ["miss", "pass"]
-    assert ours.failing() == ["cut-only", "whole-tied"]  # the source's were `cut-only` and the two short arms
+    assert set(ours.failing()) & set(H2_MISSES) == {"cut-only"}
+    assert ours.reproduction().to_dict() == dict.fromkeys(["H1", "H4", "H5", "rule"], "too noisy to call") | {
+        "H2": "misses on other arms",
+        "H3": "reproduces",
+    }
     assert all("only this one (H3) reproduces firmly" in page for page in (README, LANDING))
     assert "only `cut-only` misses in both" in README
-    assert f"Here it removes {crop.removed(ours.table.mean().to_dict(), 'half'):.0%}" in README
+    assert f"`half` removed {1 - LEAN_KEPT['half']:.0%} of" in README
+    assert f"Here it removes {1 - ours.gap('lean', 'half').mean / ours.gap('lean', 'all').mean:.0%}" in README
 
 
 def test_real_text_is_compared_at_equal_pull():
-    means = text.gates.measures(survey("text").records).groupby("arm").mean()
-    lean, auroc = means.fragment_lean, means.auroc
+    level = Measures(survey("text").records, text.arms).level
+    lean, auroc = ({arm: level(measure, arm).mean for arm in text.arms} for measure in ("fragment_lean", "auroc"))
     assert (
         f"lean {lean['all-matched']:.2f} if every cut span is pulled, and {lean['whole']:.2f} under `whole`" in README
     )
@@ -98,6 +102,6 @@ def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
     by_share, by_agreement = (scoreboard.fates(proposals.verdicts(records, by)) for by in ("share", "agreement"))
     assert [name for name, fate in by_share.items() if not fate.startswith("killed")] == ["confidence"]
     assert len(by_share) == 6 and by_agreement["proxy"] == "kept"
-    real, noise = scoreboard.measures(records)[["confidence.passes", "confidence.noise_passes"]].mean()
+    real, noise = (scoreboard.lookup(records)(f"confidence.{name}").mean() for name in ("passes", "noise_passes"))
     assert noise >= real and f"admits {real:.0f}% of real directions, and {noise:.0f}% of pure noise's" in README
     assert all("The sixth passes a gate that noise passes too" in page for page in (README, LANDING))

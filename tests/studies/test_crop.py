@@ -11,9 +11,10 @@ from uws_crop.lab.records import read_record
 from uws_crop.run_folder import load_model
 from uws_crop.studies import crop
 from uws_crop.studies.crop import gates
-from uws_crop.studies.crop.measures import plausible_means, seed_table
 from uws_crop.studies.crop.published import PUBLISHED, VERDICTS
 from uws_crop.studies.shared.estimates import estimate
+from uws_crop.studies.shared.support import plausible_means
+from uws_crop.studies.shared.tidying import Measures
 from uws_crop.testbed.grammars.colours import OPS
 from uws_crop.testbed.task_probes import readout_gap
 
@@ -35,7 +36,7 @@ def made_up(noise=0.0):
     return records
 
 
-MEANS = seed_table(made_up()).mean().to_dict()
+MEANS = Measures(made_up(), crop.arms, gates.scalars).table.groupby(["measure", "arm"]).value.mean().to_dict()
 
 
 def test_the_published_figures_give_the_published_verdicts():

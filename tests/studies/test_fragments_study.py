@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 from commands import ROOT
 
@@ -27,7 +28,7 @@ def test_the_study_at_toy_size(monkeypatch, tmp_path):
     config = fragments.Fragments(sources=2, steps=3, rank=2, lines=4)
     monkeypatch.chdir(ROOT)
     records = {"all": {0: fragments.run(config)}}
-    patterns = fragments.table(records, "patterns").set_index(["lines", "first", "last"])
+    patterns = pd.DataFrame(records["all"][0]["result"]["patterns"]).set_index(["lines", "first", "last"])
     newline = patterns.loc[:, 5, 5]  # the same token, whatever the op
     assert len(patterns) == 22 and newline["share"].std() < 1e-6 < patterns["share"].std()
     assert len(fragments.verdicts(records)) == 2

@@ -4,6 +4,7 @@ from commands import ROOT
 from uws_crop.audit.advice import LONG_SPANS
 from uws_crop.lab.sweeps.study import read_study
 from uws_crop.studies import long_spans
+from uws_crop.studies.shared.tidying import Measures
 
 LEVELS = {"opening_margin": 0.8, "middle_margin": 0.8, "fragment_lean": 0.0}
 MEANS = {(measure, arm): value for measure, value in LEVELS.items() for arm in long_spans.arms}
@@ -26,14 +27,14 @@ MEANS = {(measure, arm): value for measure, value in LEVELS.items() for arm in l
     ],
 )
 def test_every_branch(arm, changes, expected):
-    assert long_spans.outcome(arm, MEANS | {tuple(key.split()): value for key, value in changes.items()}) == expected
+    assert long_spans.standing(arm, MEANS | {tuple(key.split()): value for key, value in changes.items()}) == expected
 
 
 @pytest.mark.parametrize(("evidence", "longest_fragment"), [("throughout", 4), ("opening", 32)])
 def test_the_study_at_toy_size(evidence, longest_fragment):
     names = ours, oracle, control = [f"{name}-{evidence}" for name in ("opening", "knowable", "control")]
     records = {arm: {0: long_spans.run(long_spans.arms[arm].but(steps=30, width=8, depth=1))} for arm in names}
-    kept = long_spans.measures(records)["pull_kept"].loc[0]
+    kept = {arm: Measures(records, names).level("pull_kept", arm).mean for arm in names}
     assert 0 == kept[control] < kept[ours] < kept[oracle] <= 1
     assert len(records[ours][0]["result"]["lean_by_position"]) == longest_fragment
     verdicts = long_spans.verdicts(records)["verdict"]

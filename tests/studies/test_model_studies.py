@@ -4,7 +4,9 @@ import gzip
 import math
 import random
 import struct
-from itertools import count
+import time
+from dataclasses import replace
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -16,11 +18,11 @@ from uws_crop.lab.errors import InputError
 from uws_crop.lab.sweeps.study import find_study
 from uws_crop.studies import diverse, language
 from uws_crop.studies.shared.trials import claims as trial_claims
-from uws_crop.studies.shared.trials import curves as trial
-from uws_crop.studies.shared.trials.labels import labelling
+from uws_crop.studies.shared.trials import selection
+from uws_crop.studies.shared.trials.training import FlippedLabels, Trial, in_batches, shuffled
 from uws_crop.studies.shared.zoo.digits import split_digits
 from uws_crop.studies.shared.zoo.gpt2 import load_gpt2
-from uws_crop.studies.shared.zoo.mlp import accuracy, losses, mlp, shuffled, train
+from uws_crop.studies.shared.zoo.mlp import accuracy, losses, mlp
 
 TOY = {"seed": 1000, "sources": 4, "rank": 2, "source_steps": 4, "warm_up": 1, "steps": 6, "points": 2, "batch": 8}
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -65,7 +67,7 @@ def test_each_study_runs_and_depends_on_its_seed_alone(name, toys):
     study = find_study(name)
     records = {arm: {1000: study.run(config.but(**toys[name]))} for arm, config in study.arms.items()}
     table = trial_claims.readings(records)
-    assert set(table.index.unique("method")) == {"all data", "no junk", *trial.METHODS}
+    assert set(table.index.unique("method")) == {"all data", "no junk", *selection.METHODS}
     assert table.map(math.isfinite).all(axis=None)
     verdicts = study.verdicts(records)
     assert set(verdicts.arm) == set(study.arms) and set(verdicts.verdict) == {"unresolved"} and study.verdicts({}).empty
@@ -109,35 +111,38 @@ def test_sizes_and_models_that_cannot_work_are_refused(toys, tmp_path):
 @pytest.fixture(scope="module")
 def digits():
     (theirs, clean, test), draws = split_digits(0), torch.Generator().manual_seed(0)
-    task, config = labelling(mlp(16, draws), clean, test, 0.3, draws), trial.Selection(**TOY)
-    sources = [trial.Learner(task.start, losses, config).fit(part, 150) for part in trial.in_batches(theirs, 150)]
-    return task, sources, test, config
+    start, trial = mlp(16, draws), FlippedLabels(selection.Selection(**TOY), clean, test, 0.3, draws)
+    sources = [trial.trained(start, part, TOY["seed"], 150) for part in in_batches(theirs, 150)]
+    return Trial(**vars(trial)), start, sources, test
 
 
 def test_a_curve_is_that_of_a_plain_loop(digits):
-    task, sources, test, config = digits
-    config, model = config.but(steps=60, warm_up=20, keep=1), mlp(16, torch.Generator().manual_seed(0))
-    curves = untimed(trial.compare(task, sources, None, config))
-    assert all(curves[method] == curves["all data"] for method in trial.METHODS)  # each keeps everything
+    trial, start, sources, test = digits
+    config, model = trial.config.but(steps=60, warm_up=20, keep=1), mlp(16, torch.Generator().manual_seed(0))
+    curves = untimed(selection.compare(replace(trial, config=config), start, sources, None))
+    assert all(curves[method] == curves["all data"] for method in selection.METHODS)  # each keeps everything
     optimiser = torch.optim.Adam(model.parameters(), config.learning_rate)
-    train(model, optimiser, task.pool, shuffled(torch.arange(747), 8, config.seed), 20)
-    train(model, optimiser, task.pool, shuffled(torch.tensor(task.junk == "").nonzero()[:, 0], 8, 1000 + 2**31), 40)
+    warm_up = shuffled(torch.arange(747), 8, config.seed)
+    without_junk = shuffled(torch.tensor(trial.junk == "").nonzero()[:, 0], 8, 1000 + 2**31)
+    for rows, _ in [*islice(warm_up, 20), *islice(without_junk, 40)]:
+        optimiser.zero_grad()
+        losses(model, trial.pool.take(rows)).mean().backward()
+        optimiser.step()
     assert curves["no junk"][-1] == pytest.approx((480, accuracy(model, test)))
 
 
 def test_time_counts_a_methods_own_scoring_and_no_testing(digits, monkeypatch):
-    task, sources, _, config = digits
+    trial, start, sources, _ = digits
     clock = count()  # every reading takes a second, so each timed piece of work does too
-    monkeypatch.setattr(trial.time, "process_time", lambda: next(clock))
-    slow = trial.Pool(task.start, task.pool, task.junk, losses, lambda model: next(clock))
-    methods = trial.compare(slow, sources, None, config)["methods"]
+    monkeypatch.setattr(time, "process_time", lambda: next(clock))
+    methods = selection.compare(replace(trial, test=lambda model: next(clock)), start, sources, None)["methods"]
     assert [point[:2] for point in methods["all data"]["curve"]] == [[0, 0], [8, 1], [8, 1], [24, 2], [48, 3]]
     assert [point[:2] for point in methods["share"]["curve"]] == [[0, 0], [8, 1], [8, 2], [24, 3], [48, 4]]
 
 
 def test_detection_and_selection_point_the_same_way(digits):
-    task, sources, _, config = digits
-    result = trial.compare(task, sources, task.start, config)
+    trial, start, sources, _ = digits
+    result = selection.compare(trial, start, sources, start)
     auroc, kept = {row["method"]: row["auroc"] for row in result["detection"]}, result["methods"]
     assert auroc["agreement"] > 0.75 and kept["agreement"]["junk_kept"] < 15 and kept["no junk"]["junk_kept"] == 0
     assert auroc["low loss"] + auroc["high loss"] == pytest.approx(1) and 20 < kept["random"]["junk_kept"] < 40
@@ -147,13 +152,15 @@ def test_detection_and_selection_point_the_same_way(digits):
 def test_a_lead_is_paired_by_seed_and_signed(sign, verdict):
     def record(seed):
         line = np.array([[0, 0, 10 * seed], [5, 1, 10 * seed + 1], [10, 2, 10 * seed + 2]])
-        methods = {method: {"curve": line.tolist()} for method in ["all data", *trial.METHODS]}
+        methods = {method: {"curve": line.tolist()} for method in ["all data", *selection.METHODS]}
         methods["share"] = {"curve": (line + np.array([0, 0, 3 + seed / 10])).tolist()}
         return {"config": {"steps": 10, "batch": 1}, "result": {"methods": methods}}
 
     records = {"arm": {seed: record(seed) for seed in range(3)}}
-    assert set(trial_claims.judge_selection(records, {("arm", "share"): []}, sign).verdict) == {verdict}
-    assert set(trial_claims.judge_selection(records, {("arm", "agreement"): []}, sign).verdict[:-1]) == {"unresolved"}
+    assert set(trial_claims.judge_selection(records, ["arm"], {("arm", "share"): []}, sign).verdict) == {verdict}
+    assert set(trial_claims.judge_selection(records, ["arm"], {("arm", "agreement"): []}, sign).verdict[:-1]) == {
+        "unresolved"
+    }
 
 
 def test_diverse_sources_get_half_the_images_or_half_the_digits():

@@ -43,7 +43,7 @@ def board_of(monkeypatch, broken=(), seeds=3):
         name = limit.measure.format(by="share")
         value = limit.threshold + (-1 if (limit.broken == "above") != (name in broken) else 1)
         table[name] = [value + 0.01 * seed for seed in range(seeds)]
-    monkeypatch.setattr(scoreboard, "measures", lambda records: pd.DataFrame(table))
+    monkeypatch.setattr(scoreboard, "lookup", lambda records: table.__getitem__)
     return study.verdicts({})
 
 
@@ -75,7 +75,7 @@ def test_the_edges_of_a_limit():
     below, above, unclear = (Limit("", "", how, 1) for how in ("below", "above", "not clearly above"))
     assert [scoreboard.is_broken(each, Estimate(1, 0, 2, 3)) for each in (below, above)] == [False, False]
     assert [scoreboard.is_broken(unclear, Estimate(5, low, 9, 3)) for low in (0, 1, 2)] == [True, True, False]
-    assert scoreboard.summary([1, 2, 3, 4, 5, 90, math.nan], below._replace(median=True)) == (3.5, 1, 90, 6)
+    assert scoreboard.centre([1, 2, 3, 4, 5, 90, math.nan], below._replace(median=True)) == (3.5, 1, 90, 6)
     assert scoreboard.fate(["not judged", "fails"]) == "killed"
     assert scoreboard.fate(["not judged", "passes on a CPU"]) == "not judged"
 
@@ -94,7 +94,7 @@ def committed():
 
 
 def test_measures_are_what_the_records_hold(committed):
-    table, (rankings, spectra, costs) = scoreboard.measures(committed), (committed[a][0]["result"] for a in study.arms)
+    values, (rankings, spectra, costs) = scoreboard.lookup(committed), (committed[a][0]["result"] for a in study.arms)
     rho = [row["rho"] for row in rankings["following"] if (row["place"], row["by"]) == ("embedding", "share")]
     flops, seconds = costs["measured"]["flops"], costs["measured"]["seconds"]
     expected = {
@@ -105,7 +105,7 @@ def test_measures_are_what_the_records_hold(committed):
         "gate.saving": 100 * (seconds["step"] - seconds["gated step"]) / seconds["step"],
         "confidence.passes": 100 * sum(row["bound"] <= 30 for row in spectra["confidence"]["sources"]) / 32,
     }
-    assert table.loc[0, list(expected)].to_dict() == pytest.approx(expected)
+    assert {name: values(name)[0] for name in expected} == pytest.approx(expected)
 
 
 def test_each_page_and_the_manual_give_the_recorded_verdict(committed):

@@ -8,8 +8,8 @@ import torch
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.sweeps.study import find_study
 from uws_crop.studies.digits import experiment, gates
+from uws_crop.studies.shared.trials.training import shuffled
 from uws_crop.studies.shared.zoo.digits import split_digits
-from uws_crop.studies.shared.zoo.mlp import shuffled
 
 
 def test_planted_recovers_what_it_can_and_no_more():
@@ -35,7 +35,7 @@ def test_digits_gives_every_measure_and_verdict(records):
     table = gates.outcomes(records)
     assert set(table.regime) == set(experiment.REGIMES) and table.value.map(math.isfinite).all()
     assert len(gates.detection(records)) == 2 * 2 * len(experiment.SUSPICION)
-    assert list(gates.curves(records).examples.unique()) == [12 * 60, 14 * 60]
+    assert list(gates.accuracy_curves(records).examples.unique()) == [12 * 60, 14 * 60]
     verdicts = find_study("digits").verdicts(records)
     assert set(verdicts.verdict[: len(gates.CLAIMS)]) == {"unresolved"}
     assert not records["clean"][1000]["result"]["next_rank_identifiable"]

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -6,8 +7,7 @@ from transformers import GPT2Config, GPT2Model, PreTrainedTokenizerFast
 
 from uws_crop.lab.errors import InputError
 from uws_crop.studies import text
-from uws_crop.studies.text.experiment import tapes
-from uws_crop.studies.text.gates import measures
+from uws_crop.studies.text import tapes
 
 WORDS = ["<end>", "chip", "soup", *"abcdefgh"]
 
@@ -48,7 +48,7 @@ def test_spans_are_the_texts_and_none_is_on_both_tapes(toy):
 
 def test_the_study_at_toy_size(toy):
     records = {arm: {0: text.run(config.but(**toy[1]))} for arm, config in text.arms.items()}
-    final = measures(records).xs(0, level="seed")
+    final = pd.DataFrame({arm: runs[0]["result"]["final"] for arm, runs in records.items()}).T
     assert final.pull["control"] == 0 and final.pull["all"] == 5
     assert final.pull["all-matched"] == pytest.approx(final.pull["whole"], rel=0.15)
     assert final.margin["whole"] > final.margin["control"] + 0.3

@@ -10,7 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from .arms import error_bars
+from .arms import error_bars, subplots
 from .style import BLUE, GREEN, GREY, INK, RED, finish
 from ..studies.shared.estimates import estimate
 from ..subspace.cost import STEP, break_even
@@ -40,10 +40,9 @@ def cost_figure(costs: pd.DataFrame, keep: float) -> go.Figure:
 # %% ../../nbs/lib/figures/proposals.ipynb #468ad63e
 def sweep_figure(sweep: pd.DataFrame, tolerance: float) -> go.Figure:
     """Each `penalty`'s mean `rank` and `accuracy`, a panel for each `target`. `tolerance` is the accuracy allowed."""
-    targets = sweep.groupby("target", sort=False)
-    titles = [f"penalty on the {target}" for target, _ in targets]
-    figure = make_subplots(cols=len(titles), subplot_titles=titles, shared_yaxes=True, horizontal_spacing=0.03)
-    for column, (target, rows) in enumerate(targets, 1):
+    table = sweep.assign(panel="penalty on the " + sweep.target)
+    figure, panels = subplots(table, shared_yaxes=True, horizontal_spacing=0.03)
+    for target, rows, place in panels:
         runs = rows.groupby("penalty")
         ranks, accuracies = ([estimate(each[name]) for _, each in runs] for name in ("rank", "accuracy"))
         trace = go.Scatter(x=[each.mean for each in ranks], y=[each.mean for each in accuracies], name=target)
@@ -53,10 +52,10 @@ def sweep_figure(sweep: pd.DataFrame, tolerance: float) -> go.Figure:
         trace.update(
             mode="lines+markers+text", text=ends, hovertext=names, textposition="bottom right", cliponaxis=False
         )
-        figure.add_trace(trace, row=1, col=column)
+        figure.add_trace(trace, **place)
         corner = {"x0": min(0, rows["rank"].min()) - 1, "x1": 0, "y0": tolerance, "y1": 3}
-        figure.add_shape(type="rect", fillcolor=GREEN, opacity=0.25, line_width=0, row=1, col=column, **corner)
-    figure.update_xaxes(title="effective rank less the unconstrained").update_annotations(font_size=13)
+        figure.add_shape(type="rect", fillcolor=GREEN, opacity=0.25, line_width=0, **place, **corner)
+    figure.update_xaxes(title="effective rank less the unconstrained")
     figure.update_yaxes(title="accuracy less the unconstrained, points", col=1)
     note = f"{sweep.seed.nunique()} paired seeds, 95% intervals; the line follows λ"
     return finish(figure, "SSER on top of the constraint", "measured", note=note, height=460)

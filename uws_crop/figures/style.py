@@ -12,7 +12,7 @@ from typing import Literal
 import plotly.graph_objects as go
 from IPython.display import display
 
-# %% ../../nbs/lib/figures/style.ipynb #55da2751
+# %% ../../nbs/lib/figures/style.ipynb #7dd1cd5d
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 GREY, INK = "#8A8F98", "#1F2328"
 PALETTE = [BLUE, RED, GREEN, ORANGE, PURPLE, SKY, GREY]
@@ -39,13 +39,23 @@ _TEMPLATE = go.layout.Template(
 )
 
 
-_COLOURS = {"control": GREY, "all": RED, "whole": BLUE, "half": SKY, "scaled": ORANGE, "knowable": GREEN, "cut": PURPLE}
-_COLOURS |= {"enough": SKY, "opening": BLUE}  # for long spans, where `half` and `whole` do not appear
+_NAMES = {
+    GREY: ["control"],
+    RED: ["all", "agreement", "high agreement"],
+    BLUE: ["whole", "opening", "share", "filtering"],
+    SKY: ["half", "enough", "constraint"],
+    ORANGE: ["scaled", "loss", "low loss", "high loss"],
+    GREEN: ["knowable", "no junk", "source_loss", "low source loss"],
+    PURPLE: ["cut", "grad_norm", "low gradient norm", "high gradient norm"],
+    "#5B3F9E": ["importance sampling"],
+}
 
 
-def colour(arm: str) -> str:
-    """The colour of an arm, the same in every figure."""
-    return _COLOURS.get(arm.split("-")[0], INK)
+def colour(name: str) -> str:
+    """The colour of an arm, a score or a rule, the same in every figure."""
+    if "random" in name:
+        return GREY
+    return next((colour for colour, names in _NAMES.items() if name.split("-")[0] in names), INK)
 
 
 def finish(figure: go.Figure, title: str, *evidence: Evidence, note: str = "", height: int = 420) -> go.Figure:

@@ -6,9 +6,9 @@
 __all__ = ['arms', 'seeds', 'LAYER', 'Update', 'PREDICTIONS', 'Diverse', 'along_the_mean', 'run', 'shared', 'verdicts']
 
 # %% ../../nbs/lib/studies/diverse.ipynb #0682c5c7
-import time
 import warnings
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
@@ -16,15 +16,15 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from ..lab.jobs.fingerprint import fingerprint
-from ..lab.records import Record, environment, make_record
 from ..lab.sweeps.study import Records
 from .shared.estimates import estimate, judge
-from .shared.trials.claims import CLAIMS, Predictions, judge_selection
-from .shared.trials.curves import Learner, Selection, compare
-from .shared.trials.labels import labelling
+from .shared.recording import Result, recorded
+from .shared.tidying import tidy
+from .shared.trials.claims import CLAIMS, Predictions, all_but, judge_selection
+from .shared.trials.selection import Selection, compare, train_sources
+from .shared.trials.training import FlippedLabels, Trial
 from .shared.zoo.digits import CLASSES, Images, split_digits
-from .shared.zoo.mlp import losses, mlp
+from .shared.zoo.mlp import mlp
 from ..subspace import explained_variance, fit_basis, leave_one_out
 from ..subspace.kinship import UNRELATED
 
@@ -57,8 +57,8 @@ LAYER = "0.weight"
 Update = dict[str, Tensor]
 
 
-def _update(start: nn.Module, images: Images, config: Diverse) -> tuple[nn.Module, Update]:
-    model = Learner(start, losses, config).fit(images, config.source_steps)
+def _update(trial: Trial, start: nn.Module, images: Images) -> tuple[nn.Module, Update]:
+    [model] = train_sources(trial, start, [images])
     return model, {LAYER: (model.get_parameter(LAYER) - start.get_parameter(LAYER)).detach()}
 
 
@@ -78,35 +78,35 @@ def along_the_mean(updates: Tensor) -> float:
     return 100 * float(torch.cosine_similarity(updates, updates.sum(0) - updates).square().mean())
 
 # %% ../../nbs/lib/studies/diverse.ipynb #f80e9773
-def run(config: Diverse) -> Record:
+@recorded("diverse")
+def run(config: Diverse) -> Result:
     """Train the sources and their scrambled twins, measure what they share, and select with their basis."""
-    began, draws = time.perf_counter(), torch.Generator().manual_seed(config.seed)
+    draws = torch.Generator().manual_seed(config.seed)
     (theirs, pool, test), start = split_digits(config.seed), mlp(config.width, draws)
-    task = labelling(start, pool, test, config.flips, draws)
+    trial = FlippedLabels(config, pool, test, config.flips, draws)
     own_starts = [mlp(config.width, draws) for _ in range(config.sources)]  # drawn in every arm, to pair the rest
     sources, updates, scrambled = [], [], []
     for origin in [start] * config.sources if config.same_start else own_starts:
         images = _half(theirs, config.same_task, draws)
-        source, update = _update(origin, images, config)
+        source, update = _update(trial, origin, images)
         mixed_up = images._replace(labels=images.labels[torch.randperm(len(images.labels), generator=draws)])
         sources.append(source)
         updates.append(update)
-        scrambled.append(_update(origin, mixed_up, config)[1])
+        scrambled.append(_update(trial, origin, mixed_up)[1])
     with warnings.catch_warnings():  # `score` warns against sources from another start, which is what we test
         warnings.filterwarnings("ignore", UNRELATED)
-        result = compare(task, sources, None, config)
+        result = compare(trial, start, sources, None)
     zero = {LAYER: torch.zeros_like(updates[0][LAYER])}
     result["shared"] = list(_shared(updates, scrambled, zero, config))
     result["along_the_mean"] = along_the_mean(torch.stack([update[LAYER].flatten() for update in updates]))
     result["spectrum"] = (100 * explained_variance(fit_basis(updates, config.rank, origin=zero)).explained).tolist()
-    timing = {"wall_s": time.perf_counter() - began}
-    return make_record("diverse", config, environment(fingerprint(__name__)), result, timing)
+    return Result(result)
 
 # %% ../../nbs/lib/studies/diverse.ipynb #6bae4faa
 PREDICTIONS: Predictions = {
     **{(arm, "share"): ["high loss"] for arm in arms},
     ("alike", "agreement"): CLAIMS.keys(),
-    ("tasks", "agreement"): CLAIMS.keys() - {"low loss"},
+    ("tasks", "agreement"): all_but("low loss"),
     ("starts", "agreement"): [],
     ("both", "agreement"): [],
 }
@@ -114,18 +114,12 @@ PREDICTIONS: Predictions = {
 
 def shared(records: Records) -> pd.DataFrame:
     """The percentage `captured`, with its `noise` and `scrambled` nulls, by `kind` of basis and `part` of update."""
-    rows = [
-        {"arm": arm, "seed": seed, **row}
-        for arm, by_seed in records.items()
-        for seed, record in by_seed.items()
-        for row in record["result"]["shared"]
-    ]
-    return pd.DataFrame(rows, columns=["arm", "seed", "kind", "part", "captured", "noise", "scrambled"])
+    return tidy(records, itemgetter("shared"), ["kind", "part", "captured", "noise", "scrambled"])
 
 
 def verdicts(records: Records) -> pd.DataFrame:
     """Each claim about what is shared, then about selection, with the lead in points and its verdict."""
-    selection, rows = judge_selection(records, PREDICTIONS), []
+    selection, rows = judge_selection(records, arms, PREDICTIONS), []
     for (arm, kind, part), found in shared(records).groupby(["arm", "kind", "part"], sort=False):
         for null in "noise", "scrambled":
             effect, expected = estimate(found.captured - found[null]), (kind, null) == ("feature", "noise")

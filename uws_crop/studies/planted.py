@@ -7,7 +7,6 @@ __all__ = ['arms', 'seeds', 'EASY', 'Planted', 'run', 'cells', 'verdicts']
 
 # %% ../../nbs/lib/studies/planted.ipynb #7ea7532b
 import math
-import time
 from itertools import product
 
 import pandas as pd
@@ -16,9 +15,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from ..lab.config import Config
-from ..lab.jobs.fingerprint import fingerprint
-from ..lab.records import Record, environment, make_record
 from ..lab.sweeps.study import Records
+from .shared.recording import Result, recorded
+from .shared.tidying import pick, tidy
 from ..subspace import Basis, fit_basis
 from ..subspace.directions import Kind
 from ..subspace.fit import identifiable
@@ -67,12 +66,12 @@ def _cell(config: Planted, count: int, noise: float, generator: torch.Generator)
     return {"sources": count, "noise": noise, "predicted": predicted, **found}
 
 
-def run(config: Planted) -> Record:
+@recorded("planted")
+def run(config: Planted) -> Result:
     """Fit a basis in every cell of the map."""
-    start, generator = time.perf_counter(), torch.Generator().manual_seed(config.seed)
+    generator = torch.Generator().manual_seed(config.seed)
     cells = [_cell(config, count, noise, generator) for count, noise in product(config.sources, config.noise)]
-    timing = {"wall_s": time.perf_counter() - start}
-    return make_record("planted", config, environment(fingerprint(__name__), precision="float64"), cells, timing)
+    return Result(cells, "float64")
 
 # %% ../../nbs/lib/studies/planted.ipynb #e330a6b1
 EASY = "sources == 24 and noise == 0.1"
@@ -80,9 +79,7 @@ EASY = "sources == 24 and noise == 0.1"
 
 def cells(records: Records) -> pd.DataFrame:
     """One row for each arm, seed and cell."""
-    runs = ((arm, seed, record) for arm, by_seed in records.items() for seed, record in by_seed.items())
-    rows = [{"arm": arm, "seed": seed, **cell} for arm, seed, record in runs for cell in record["result"]]
-    return pd.DataFrame(rows, columns=["arm", "seed", "sources", "noise", "recovered", "predicted", "random"])
+    return tidy(records, list, ["sources", "noise", "recovered", "predicted", "random"])
 
 
 def verdicts(records: Records) -> pd.DataFrame:
@@ -93,7 +90,7 @@ def verdicts(records: Records) -> pd.DataFrame:
         rows.append(
             (f"{arm}: all recovered from 24 sources at noise 0.1", "8 of 8", measured, easy.recovered.min() == 8)
         )
-    if len(model := table.query("arm == 'model'")):
+    if len(model := pick(table, arms, "model")):
         gap = (model.recovered - model.predicted).groupby([model.sources, model.noise]).mean().abs().max()
         rows.append(("model: within 0.5 of the prediction in every cell", "", f"largest gap {gap:.2f}", gap <= 0.5))
     if len(table):

@@ -6,18 +6,15 @@
 __all__ = ['arms', 'seeds', 'PREDICTIONS', 'Shift', 'run', 'verdicts']
 
 # %% ../../nbs/lib/studies/shift.ipynb #d6d7776e
-import time
-
 import pandas as pd
 import torch
 from pydantic import Field, PositiveInt
 
-from ..lab.jobs.fingerprint import fingerprint
-from ..lab.records import Record, environment, make_record
 from ..lab.sweeps.study import Records
+from .shared.recording import Result, recorded
 from .shared.trials.claims import CLAIMS, Predictions, judge_selection
-from .shared.trials.curves import Learner, Selection, compare
-from .shared.trials.labels import labelling
+from .shared.trials.selection import Selection, compare, train_sources
+from .shared.trials.training import FlippedLabels
 from .shared.zoo.digits import split_digits
 from .shared.zoo.mlp import mlp
 from .shared.zoo.mnist import small_mnist
@@ -41,19 +38,17 @@ arms = {
 seeds = range(10)
 
 
-def run(config: Shift) -> Record:
+@recorded("shift")
+def run(config: Shift) -> Result:
     """Train the sources on the small digits, then every method's student, and test on MNIST."""
-    began, draws = time.perf_counter(), torch.Generator().manual_seed(config.seed)
+    draws = torch.Generator().manual_seed(config.seed)
     (theirs, pool, _), mnist, start = split_digits(config.seed), small_mnist(), mlp(config.width, draws)
     spare, test = torch.randperm(len(mnist.labels), generator=draws).tensor_split([len(pool.labels)])
-    subsets = [torch.randperm(len(theirs.labels), generator=draws) for _ in range(config.sources)]
-    task = labelling(start, mnist.take(spare) if config.mnist_pool else pool, mnist.take(test), config.flips, draws)
-    sources = [
-        Learner(start, task.losses, config).fit(theirs.take(rows[: config.source_images]), config.source_steps)
-        for rows in subsets
-    ]
-    result, timing = compare(task, sources, None, config), {"wall_s": time.perf_counter() - began}
-    return make_record("shift", config, environment(fingerprint(__name__)), result, timing)
+    parts = [theirs.take(theirs.some_rows(config.source_images, draws)) for _ in range(config.sources)]
+    trial = FlippedLabels(
+        config, mnist.take(spare) if config.mnist_pool else pool, mnist.take(test), config.flips, draws
+    )
+    return Result(compare(trial, start, train_sources(trial, start, parts), None))
 
 # %% ../../nbs/lib/studies/shift.ipynb #4fe1af92
 PREDICTIONS: Predictions = {
@@ -70,4 +65,4 @@ PREDICTIONS: Predictions = {
 
 def verdicts(records: Records) -> pd.DataFrame:
     """Each claim, with the lead in points of accuracy on MNIST and its verdict."""
-    return judge_selection(records, PREDICTIONS)
+    return judge_selection(records, arms, PREDICTIONS)

@@ -6,24 +6,20 @@
 __all__ = ['arms', 'seeds', 'PREDICTIONS', 'Vision', 'run', 'verdicts']
 
 # %% ../../nbs/lib/studies/vision.ipynb #6c86c8ca
-import time
-
 import pandas as pd
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ..lab.errors import InputError
-from ..lab.jobs.fingerprint import fingerprint
-from ..lab.machine.device import has_bfloat16
-from ..lab.records import Record, environment, make_record
 from ..lab.sweeps.study import Records
-from .shared.trials.claims import CLAIMS, judge_selection
-from .shared.trials.curves import Learner, Selection, compare
-from .shared.trials.labels import labelling
+from .shared.recording import Result, recorded
+from .shared.trials.claims import all_but, judge_selection
+from .shared.trials.selection import Selection, compare, train_sources
+from .shared.trials.training import FlippedLabels
 from .shared.zoo.digits import Images
 from .shared.zoo.dinov2 import Classifier, encode
 from .shared.zoo.fashion import FASHION, read_fashion
-from .shared.zoo.pretrained import from_pretrained
+from .shared.zoo.pretrained import from_pretrained, mixed_precision
 
 # %% ../../nbs/lib/studies/vision.ipynb #5b954f94
 class Vision(Selection):
@@ -50,31 +46,29 @@ seeds = range(3)
 def _draw(images: Images, sizes: list[int], draws: torch.Generator) -> list[Images]:
     if sum(sizes) > (count := len(images.labels)):
         raise InputError(f"This needs {sum(sizes)} images of {count}. Lower `pool`, `source_images` or `test`.")
-    return [images.take(rows) for rows in torch.randperm(count, generator=draws)[: sum(sizes)].split(sizes)]
+    return [images.take(rows) for rows in images.some_rows(sum(sizes), draws).split(sizes)]
 
 
-def run(config: Vision) -> Record:
+@recorded("vision")
+def run(config: Vision) -> Result:
     """Train the sources, then every method's student."""
-    began, draws = time.perf_counter(), torch.Generator().manual_seed(config.seed)
+    draws = torch.Generator().manual_seed(config.seed)
     parts = _draw(read_fashion("t10k", config.fashion), [config.test], draws)
     sizes = [config.pool, *[config.source_images] * config.sources]
     parts += _draw(read_fashion("train", config.fashion), sizes, draws)
-    dinov2, bfloat16 = from_pretrained(config.model, "dinov2"), has_bfloat16(torch.device("cpu"))
-    mixed = torch.autocast("cpu", enabled=bfloat16)
+    dinov2 = from_pretrained(config.model, "dinov2")
+    mixed, precision = mixed_precision()
     test, pool, *theirs = (mixed(encode)(dinov2, part, config.side) for part in parts)
-    task = labelling(Classifier(dinov2), pool, test, config.flips, draws, mixed)
-    sources = [Learner(task.start, task.losses, config).fit(own, config.source_steps) for own in theirs]
-    result = compare(task, sources, task.start, config)
-    where = environment(fingerprint(__name__), precision="bfloat16" if bfloat16 else "float32")
-    return make_record("vision", config, where, result, {"wall_s": time.perf_counter() - began})
+    trial, start = FlippedLabels(config, pool, test, config.flips, draws, mixed), Classifier(dinov2)
+    return Result(compare(trial, start, train_sources(trial, start, theirs), start), precision)
 
 # %% ../../nbs/lib/studies/vision.ipynb #8637176b
 PREDICTIONS = {
     ("flipped", "share"): ["high loss"],
-    ("flipped", "agreement"): CLAIMS.keys() - {"low loss", "all data, in equal time"},
+    ("flipped", "agreement"): all_but("low loss", "all data, in equal time"),
 }
 
 
 def verdicts(records: Records) -> pd.DataFrame:
     """Each claim, with the lead in points of accuracy and its verdict."""
-    return judge_selection(records, PREDICTIONS)
+    return judge_selection(records, arms, PREDICTIONS)

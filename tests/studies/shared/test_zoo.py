@@ -33,7 +33,7 @@ def test_a_cut_gpt2_has_the_whole_models_loss_on_each_unpadded_row(whole, traine
     draws = torch.Generator().manual_seed(seed)
     tokens, kept = torch.randint(12, [len(lengths), 9], generator=draws), torch.randperm(12, generator=draws)[:size]
     passages = gpt2.Prefix(whole.transformer, kept, trained)(tokens, torch.arange(9) < torch.tensor(lengths)[:, None])
-    found = gpt2.losses(gpt2.Tail(whole.transformer, kept, trained), passages)
+    found = gpt2.passage_losses(gpt2.Tail(whole.transformer, kept, trained), passages)
     for row, length, loss in zip(tokens, lengths, found, strict=True):
         logits = whole(row[None, : length - 1]).logits[0]
         each = [at[kept].logsumexp(0) - at[to] for at, to in zip(logits, row[1:length], strict=True) if to in kept]

@@ -10,9 +10,10 @@ import pandas as pd
 
 from ...lab.sweeps.study import Records
 from ...runs import run  # noqa: F401  (one of the four names of a study)
-from .gates import GATES
-from .measures import gate_verdict, plausible_means, seed_table
+from .gates import GATES, scalars
 from .published import VERDICTS
+from ..shared.support import judge_gates
+from ..shared.tidying import Measures
 from ...testbed.recipe import Recipe
 
 # %% ../../../nbs/lib/studies/crop/index.ipynb #609b9865
@@ -36,14 +37,7 @@ arms = {
 
 def verdicts(records: Records) -> pd.DataFrame:
     """For each gate: the published verdict, ours, its support over seeds, and whether that makes it firm."""
-    table = seed_table(records)
-    means, plausible = table.mean().to_dict(), plausible_means(table).to_dict("records")
-    rows = {
-        name: {
-            "question": gate.__doc__,
-            "published": VERDICTS.get(name, "open"),
-            **gate_verdict(gate, means, plausible),
-        }
-        for name, gate in GATES.items()
-    }
-    return pd.DataFrame.from_dict(rows, orient="index")
+    board = judge_gates(GATES, Measures(records, arms, scalars))
+    board.insert(0, "question", [gate.__doc__ for gate in GATES.values()])
+    board.insert(1, "published", [VERDICTS.get(name, "open") for name in GATES])
+    return board

@@ -13,8 +13,9 @@ import pandas as pd
 from ...lab.sweeps.study import Records
 from .. import crop
 from . import gates
-from .measures import seed_table
+from .published import H2_MISSES
 from ..shared.estimates import Estimate, estimate
+from ..shared.tidying import Measures
 
 # %% ../../../nbs/lib/studies/crop/prose.ipynb #33841be6
 def relation(difference: Estimate) -> str:
@@ -24,28 +25,17 @@ def relation(difference: Estimate) -> str:
     return "above" if difference.low > 0 else "below" if difference.high < 0 else "not distinguishable from"
 
 # %% ../../../nbs/lib/studies/crop/prose.ipynb #200984ee
-class Findings:
+class Findings(Measures):
     """A folder's records, ready to be quoted. What needs a missing arm reads `not run`."""
 
     def __init__(self, records: Records) -> None:
-        self.table, self.verdicts = seed_table(records), crop.verdicts(records)
-
-    def seeds(self, measure: str, arm: str) -> pd.Series:
-        """A measure, by seed."""
-        return self.table[measure].reindex(columns=[arm])[arm]
-
-    def level(self, measure: str, arm: str) -> Estimate:
-        """An arm's mean."""
-        return estimate(self.seeds(measure, arm))
+        super().__init__(records, crop.arms, gates.scalars)
+        self.verdicts = crop.verdicts(records)
 
     def spread(self, measure: str, arm: str) -> str:
         """The range of an arm's seeds."""
         values = self.seeds(measure, arm).dropna()
         return f"from {values.min():.2f} to {values.max():.2f}".replace("-", "−") if len(values) else "(not run)"
-
-    def gap(self, measure: str, arm: str, other: str = "control") -> Estimate:
-        """One arm less another, paired by seed."""
-        return estimate(self.seeds(measure, arm) - self.seeds(measure, other))
 
     def against(self, measure: str, arm: str, other: str = "control") -> str:
         """A phrase that compares two arms, with their paired difference."""
@@ -59,7 +49,7 @@ class Findings:
 
     def failing(self) -> list[str]:
         """The source's arms that miss a gate of H2."""
-        means = self.table.mean().to_dict()
+        means = self.table.groupby(["measure", "arm"]).value.mean().to_dict()
         present = {arm for _, arm in means}
         return [arm for arm in gates.SOURCE_ARMS if {arm, "all", "control"} <= present and not gates.holds(means, arm)]
 
@@ -76,4 +66,6 @@ class Findings:
         """For each of the source's verdicts, whether ours bears it out."""
         rows = self.verdicts[self.verdicts["published"] != "open"]
         outcome = (rows["verdict"] == rows["published"]).map({True: "reproduces", False: "does not reproduce"})
+        if outcome["H2"] == "reproduces" and self.failing() != H2_MISSES:  # any one of eleven arms can make it miss
+            outcome["H2"] = "misses on other arms"
         return outcome.where(rows["firm"], "too noisy to call").where(rows["verdict"] != "not run", "not run")

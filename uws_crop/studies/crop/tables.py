@@ -6,51 +6,50 @@
 __all__ = ['levels', 'trajectories', 'weights_through_training', 'by_role', 'policy_weights', 'arm_of', 'summary']
 
 # %% ../../../nbs/lib/studies/crop/tables.ipynb #1e585687
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
+from ...lab.config import refuse_unknown
 from ...lab.records import Record
 from ...lab.sweeps.study import Records
 from ...policies import POLICIES, pull_kept, weigh
 from ...sampler import visit_patterns
 from .. import crop
-from .measures import scalars
+from .gates import scalars
 from .published import PUBLISHED
+from ..shared.tidying import Measures, tidy
 from ...testbed.grammars.colours import LINE, OP_ROLE, ROLES
 from ...testbed.recipe import Recipe, schedule
 
 # %% ../../../nbs/lib/studies/crop/tables.ipynb #9c351937
-def _runs(records: Records, arms: Iterable[str] | None) -> Iterator[tuple[str, Record]]:
-    return ((arm, record) for arm in arms or records for record in records.get(arm, {}).values())
+def _only(records: Records, arms: Sequence[str] | None) -> Records:
+    refuse_unknown("arm", arms or [], [*crop.arms, *records])
+    return {arm: records.get(arm, {}) for arm in arms or records}
 
 
-def levels(
-    table: pd.DataFrame, panels: Mapping[str, str], arms: Sequence[str], less: str | None = None
-) -> pd.DataFrame:
-    """For `dots`, from a `seed_table`. With `less`, each value is the difference from that arm at the same seed."""
+def levels(measures: Measures, panels: Mapping[str, str], arms: Sequence[str], less: str | None = None) -> pd.DataFrame:
+    """For `dots`. With `less`, each value is the difference from that arm at the same seed."""
     rows = []
-    for panel, measure in panels.items():
-        ours, theirs = (
-            table[measure].reindex(columns=list(crop.arms)),
-            pd.Series(PUBLISHED.get(measure), list(crop.arms), float),
-        )
+    for (panel, measure), arm in product(panels.items(), arms):
+        published = PUBLISHED.get(measure, {})
+        ours, theirs = measures.seeds(measure, arm), published.get(arm, np.nan)
         if less:
-            ours, theirs = ours.sub(ours[less], axis=0), theirs - theirs[less]
-        rows += [(panel, arm, value, theirs[arm]) for arm in arms for value in ours[arm].dropna()]
+            ours, theirs = ours - measures.seeds(measure, less), theirs - published.get(less, np.nan)
+        rows += [(panel, arm, value, theirs) for value in ours.dropna()]
     return pd.DataFrame(rows, columns=["panel", "arm", "value", "published"])
 
 
 def trajectories(records: Records, panels: Mapping[str, str], arms: Sequence[str] | None = None) -> pd.DataFrame:
     """For `curves`."""
-    rows = [
-        (panel, arm, point["step"], point[measure])
-        for panel, measure in panels.items()
-        for arm, record in _runs(records, arms)
-        for point in record["result"]["trajectory"]
-    ]
-    return pd.DataFrame(rows, columns=["panel", "arm", "step", "value"])
+
+    def rows(result: dict) -> Iterator[dict]:
+        for point, (panel, measure) in product(result["trajectory"], panels.items()):
+            yield {"panel": panel, "step": point["step"], "value": point[measure]}
+
+    return tidy(_only(records, arms), rows, ["panel", "step", "value"])
 
 
 def weights_through_training(recipe: Recipe) -> pd.DataFrame:
@@ -63,13 +62,14 @@ def weights_through_training(recipe: Recipe) -> pd.DataFrame:
 # %% ../../../nbs/lib/studies/crop/tables.ipynb #6a4c9a58
 def by_role(records: Records, measure: str, arms: Sequence[str] | None = None) -> pd.DataFrame:
     """For `grids`: one of a record's tables, with a panel for each arm."""
-    rows = []
-    for arm, record in _runs(records, arms):
-        for index, values in enumerate(record["result"]["final"][measure]):
+
+    def rows(result: dict) -> Iterator[dict]:
+        for index, values in enumerate(result["final"][measure]):
             roles = ROLES[-len(values) :]
             row = f"from {roles[0]}" if measure.startswith("fragment") else f"slice {index}"
-            rows += [(arm, row, role, value) for role, value in zip(roles, values, strict=True)]
-    return pd.DataFrame(rows, columns=["panel", "row", "column", "value"])
+            yield from ({"row": row, "column": role, "value": value} for role, value in zip(roles, values, strict=True))
+
+    return tidy(_only(records, arms), rows, ["row", "column", "value"]).rename(columns={"arm": "panel"})
 
 
 def policy_weights() -> pd.DataFrame:

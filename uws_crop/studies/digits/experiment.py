@@ -6,8 +6,6 @@
 __all__ = ['arms', 'seeds', 'REGIMES', 'SUSPICION', 'Digits', 'Setting', 'run']
 
 # %% ../../../nbs/lib/studies/digits/experiment.ipynb #aae5364e
-import copy
-import time
 import warnings
 from collections.abc import Iterator
 from itertools import pairwise, repeat
@@ -20,12 +18,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-from ...lab.config import Config
-from ...lab.errors import InputError
-from ...lab.jobs.fingerprint import fingerprint
-from ...lab.records import Record, environment, make_record
-from ..shared.zoo.digits import Images, split_digits
-from ..shared.zoo.mlp import Batch, accuracy, losses, mlp, shuffled, train
+from ..shared.recording import Result, recorded
+from ..shared.trials.training import FlippedLabels, Learner, Training
+from ..shared.zoo.digits import split_digits
+from ..shared.zoo.mlp import accuracy, losses, mlp
 from uws_crop.subspace import (
     Basis,
     ImportanceSampler,
@@ -34,28 +30,22 @@ from uws_crop.subspace import (
     fit_basis,
     leave_one_out,
     score,
-    select,
     spectral_entropy,
     summarise_stability,
 )
+from ...subspace.fit import identifiable
 from ...subspace.kinship import UNRELATED
 
 # %% ../../../nbs/lib/studies/digits/experiment.ipynb #4083090f
-class Digits(Config):
-    """One seed of the study. `steps` and `matched` count the warm-up."""
+class Digits(Training):
+    """One seed of the study. A student's `steps` and `matched` count the warm-up; a source takes `steps` too."""
 
-    seed: NonNegativeInt = 0
     flips: float = Field(0, ge=0, lt=1)  # the fraction of wrong labels in the pool
     source_flips: float = Field(0, ge=0, lt=1)  # and in the sources' images
     width: PositiveInt = 64
-    batch: PositiveInt = 60
-    learning_rate: PositiveFloat = 3e-3
-    steps: PositiveInt = 300  # for the sources and the students
     matched: PositiveInt = 84  # 84 × 60 = 5,040 examples
     warm_up: NonNegativeInt = 10
-    sources: PositiveInt = 10
     source_images: PositiveInt = 400  # each source draws its own from the 600
-    rank: PositiveInt = 8
     layers: str | None = None
     keep: float = Field(0.6, gt=0, le=1)
     uniform: float = Field(0.2, gt=0, le=1)
@@ -98,19 +88,18 @@ REGIMES = {  # name: (what is done, by which score or basis)
 SUSPICION = {"share": -1, "share_random": -1, "agreement": -1, "loss": 1, "grad_norm": 1, "source_loss": 1}
 
 # %% ../../../nbs/lib/studies/digits/experiment.ipynb #5753775e
-class Setting:
-    """What the regimes of one seed share: the images, the start, the sources and the bases."""
+class Setting(FlippedLabels[Digits]):
+    """What the regimes of one seed share: the images, the sources, the bases and the warmed-up student."""
 
     def __init__(self, config: Digits):
-        self.config, draws = config, torch.Generator().manual_seed(config.seed)
+        draws = torch.Generator().manual_seed(config.seed)
         self.start, self.other_start = mlp(config.width, draws), mlp(config.width, draws)
         theirs, pool, test = split_digits(config.seed)
         self.tests = {"iid": test, "ood": test.noisy(config.pixel_noise, draws)}
         self.lottery = torch.rand(len(pool.labels), generator=draws).numpy()
         *orders, self.warm_up_order, self.order = torch.randint(2**31, [config.sources + 2], generator=draws).tolist()
-        subsets = [torch.randperm(len(theirs.labels), generator=draws)[: config.source_images] for _ in orders]
-        self.pool = pool.flipped(config.flips, draws)
-        self.wrong = (self.pool.labels != pool.labels).numpy()
+        subsets = [theirs.some_rows(config.source_images, draws) for _ in orders]
+        super().__init__(config, pool, test, config.flips, draws)
         theirs = theirs.flipped(config.source_flips, draws)
         self.sources = [
             self.trained(self.start, theirs.take(rows), order, config.steps)
@@ -118,16 +107,7 @@ class Setting:
         ]
         basis = fit_basis(self.sources, config.rank, layers=config.layers)
         self.bases = {"fitted": basis, "random": basis.randomised(config.seed)}
-
-    def optimiser(self, model: nn.Module) -> torch.optim.Optimizer:
-        """A fresh Adam."""
-        return torch.optim.Adam(model.parameters(), self.config.learning_rate, fused=True)
-
-    def trained(self, start: nn.Module, images: Images, order: int, steps: int) -> nn.Module:
-        """A copy of `start` after plain training on all of `images`."""
-        model, batches = copy.deepcopy(start), shuffled(torch.arange(len(images.labels)), self.config.batch, order)
-        train(model, self.optimiser(model), images, batches, steps)
-        return model
+        self.student = self.trained(self.start, self.pool, self.warm_up_order, config.warm_up)
 
     def scores(self, model: nn.Module) -> pd.DataFrame:
         """Every score of every image in the pool."""
@@ -142,25 +122,25 @@ def _alignment(before: dict[str, torch.Tensor], model: nn.Module, basis: Basis) 
     return 100 * float(inside / sum(change.square().sum() for change in step.values()))
 
 
-def _regime(setting: Setting, student: nn.Module, scores: pd.DataFrame, action: str, by: str) -> dict[str, Any]:
-    config, basis, model = setting.config, setting.bases["fitted"], copy.deepcopy(student)
-    optimiser, kept = setting.optimiser(model), np.arange(len(scores))
+def _regime(setting: Setting, scores: pd.DataFrame, action: str, by: str) -> dict[str, Any]:
+    config, learner = setting.config, Learner(setting, setting.student)
+    model, kept = learner.model, np.arange(len(scores))
     if action.startswith("keep"):
-        kept = np.sort(select(scores, by, config.keep, setting.pool.labels, highest=action == "keep highest"))
-    batches: Iterator[Batch] = shuffled(torch.from_numpy(kept), config.batch, setting.order)
+        kept = setting.keep(scores, by, config.keep, highest=action == "keep highest")
+    batches = setting.batches(setting.order, kept)
     if action == "sample":
         batches = map(ImportanceSampler(scores[by], config.uniform, setting.order).draw, repeat(config.batch))
     if action == "constrain":
-        constrain(optimiser, model, setting.bases[by], config.strength)
+        constrain(learner.optimiser, model, setting.bases[by], config.strength)
     matched, alignments, curve = min(config.matched, config.steps), [], {}
     for step in range(config.warm_up + 1, config.steps + 1):
         before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-        train(model, optimiser, setting.pool, batches, steps=1)
-        alignments.append(_alignment(before, model, basis))
+        learner.train(setting.pool, batches, steps=1)
+        alignments.append(_alignment(before, model, setting.bases["fitted"]))
         if step % 20 == 0 or step in (matched, config.steps):
             curve[step] = {name: round(accuracy(model, images), 4) for name, images in setting.tests.items()}
     weights = model.get_parameter("0.weight")
-    change = weights - student.get_parameter("0.weight")
+    change = weights - setting.student.get_parameter("0.weight")
     final = {
         "alignment": float(np.mean(alignments)),
         **{f"matched_{name}": value for name, value in curve[matched].items()},
@@ -176,11 +156,9 @@ def _regime(setting: Setting, student: nn.Module, scores: pd.DataFrame, action: 
 # %% ../../../nbs/lib/studies/digits/experiment.ipynb #d5bdb71d
 def _detection(setting: Setting) -> Iterator[dict[str, Any]]:
     for start, weights in ("same", setting.start), ("other", setting.other_start):
-        model = copy.deepcopy(weights)
-        optimiser = setting.optimiser(model)
-        batches = shuffled(torch.arange(len(setting.wrong)), setting.config.batch, setting.warm_up_order)
+        learner, batches = Learner(setting, weights), setting.batches(setting.warm_up_order)
         for done, step in pairwise([0, *sorted(setting.config.checkpoints)]):
-            train(model, optimiser, setting.pool, batches, step - done)
+            model = learner.train(setting.pool, batches, step - done)
             with warnings.catch_warnings():  # `score` warns against another start, which is what we test
                 warnings.filterwarnings("ignore", UNRELATED)
                 scores = setting.scores(model)
@@ -189,27 +167,18 @@ def _detection(setting: Setting) -> Iterator[dict[str, Any]]:
                 yield {"start": start, "step": step, "score": name, "auroc": roc_auc_score(setting.wrong, suspicion)}
 
 
-def _identifiable_after_holdout(sources: list[nn.Module], rank: int) -> bool:
-    try:
-        leave_one_out(sources, rank)
-    except InputError:
-        return False
-    return True
-
-
-def run(config: Digits) -> Record:
+@recorded("digits")
+def run(config: Digits) -> Result:
     """Train the sources, then every regime, then look for the flipped labels if there are any."""
-    began, setting = time.perf_counter(), Setting(config)
-    student = setting.trained(setting.start, setting.pool, setting.warm_up_order, config.warm_up)
-    scores = setting.scores(student)
+    setting = Setting(config)
+    scores = setting.scores(setting.student)
     trials = leave_one_out(setting.sources, config.rank, layers=config.layers, seed=config.seed)
     result = {
-        "regimes": {name: _regime(setting, student, scores, *how) for name, how in REGIMES.items()},
+        "regimes": {name: _regime(setting, scores, *how) for name, how in REGIMES.items()},
         "detection": list(_detection(setting)) if setting.wrong.any() else [],
         "stability": summarise_stability(trials).reset_index().to_dict("records"),
-        "next_rank_identifiable": _identifiable_after_holdout(setting.sources, config.rank + 1),
-        "source_accuracy": float(np.mean([accuracy(source, setting.tests["iid"]) for source in setting.sources])),
+        "next_rank_identifiable": config.rank < identifiable(config.sources - 1, centred=True),
+        "source_accuracy": float(np.mean([setting.test(source) for source in setting.sources])),
         "mean_share": {name: float(scores[name].mean()) for name in ("share", "share_random")},
     }
-    timing = {"wall_s": time.perf_counter() - began}
-    return make_record("digits", config, environment(fingerprint(__name__)), result, timing)
+    return Result(result)

@@ -6,17 +6,15 @@
 __all__ = ['arms', 'seeds', 'run', 'verdicts']
 
 # %% ../../../nbs/lib/studies/proposals/index.ipynb #5d6ad76f
-import time
 from collections.abc import Callable
 from typing import Any
 
 from ...lab.config import Config
-from ...lab.jobs.fingerprint import fingerprint
-from ...lab.records import Record, environment, make_record
 from .costs import Costs, measure_costs
 from .rankings import Rankings, measure_rankings
 from .scoreboard import verdicts
 from .spectra import Spectra, measure_spectra
+from ..shared.recording import Result, recorded
 
 # %% ../../../nbs/lib/studies/proposals/index.ipynb #b2f3bf0e
 _all_ = [verdicts]
@@ -26,9 +24,7 @@ seeds = range(8)
 _JOBS: dict[type, Callable[[Any], Any]] = {Rankings: measure_rankings, Spectra: measure_spectra, Costs: measure_costs}
 
 
-def run(config: Config) -> Record:
+@recorded("proposals")
+def run(config: Config) -> Result:
     """One seed of one arm."""
-    wall, processor = time.perf_counter(), time.process_time()
-    result = _JOBS[type(config)](config)
-    timing = {"wall_s": time.perf_counter() - wall, "cpu_s": time.process_time() - processor}
-    return make_record("proposals", config, environment(fingerprint(__name__)), result, timing)
+    return Result(_JOBS[type(config)](config))

@@ -6,7 +6,6 @@
 __all__ = ['Costs', 'measure_costs']
 
 # %% ../../../nbs/lib/studies/proposals/costs.ipynb #e1ec0d23
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from torch import nn
 from ...lab.config import Config
 from .criteria import KEEP
 from .rankings import late_layers, places
+from ..shared.recording import timed
 from ..shared.zoo.digits import Images, split_digits
 from ..shared.zoo.mlp import losses
 from ..shared.zoo.patches import PATCHES, PatchTransformer
@@ -82,9 +82,7 @@ def measure_costs(config: Costs) -> dict[str, Any]:
         work(batches[:1])
     seconds = dict.fromkeys(works, 0.0)
     for name in [*works, *reversed(works)]:
-        began = time.process_time()
-        works[name](batches)
-        seconds[name] += (time.process_time() - began) / (2 * examples)
+        seconds[name] += timed(works[name], batches)[1] / (2 * examples)
     flops = {name: count_flops(partial(work, batches)) / examples for name, work in works.items()}
     parameters = sum(weight.numel() for weight in model.parameters())
     arithmetic = {"tokens": TOKENS, "scales": scale_table(), "forward": forward_flops(parameters, PATCHES)}

@@ -6,21 +6,19 @@
 __all__ = ['SCORES', 'Rankings', 'late_layers', 'places', 'measure_rankings']
 
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #4685bdcc
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from ...lab.config import Config
 from .criteria import FRACTIONS, KEEP
-from ..shared.zoo.digits import Images, split_digits
-from ..shared.zoo.mlp import accuracy, losses, shuffled, train
+from ..shared.trials.training import FlippedLabels, Learner, Training, in_batches
+from ..shared.zoo.digits import split_digits
+from ..shared.zoo.mlp import losses
 from ..shared.zoo.patches import PatchTransformer
-from ...subspace import Basis, fit_basis, score, select
+from ...subspace import Basis, fit_basis, score
 from ...subspace.proposals.amortised import Amortised
 from ...subspace.proposals.gate import Gate
 from ...subspace.proposals.proxy import score_by_proxy, transfer
@@ -28,20 +26,17 @@ from ...subspace.proposals.ranks import compare_rankings
 from ...subspace.proposals.sdef import entropy_gap, typology
 
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #929ea6aa
-class Rankings(Config):
+class Rankings(Training):
     """One seed of the comparison."""
 
-    seed: NonNegativeInt = 0
     width: PositiveInt = Field(48, multiple_of=2)
     proxy_width: PositiveInt = Field(16, multiple_of=2)
     depth: PositiveInt = 6
     batch: PositiveInt = 32
     learning_rate: PositiveFloat = 2e-3
     steps: PositiveInt = 150  # for the sources, and for each model that is trained on a selection
-    warm_up: PositiveInt = 50  # before the student is scored
-    sources: PositiveInt = 10
+    warm_up: PositiveInt = 50
     source_images: PositiveInt = 400
-    rank: PositiveInt = 8
     flips: float = Field(0.2, ge=0, lt=1)
     labelled: float = Field(0.02, gt=0, le=1)  # the amortised scorer's share of exact labels
     every: int = Field(250, ge=3)
@@ -58,43 +53,35 @@ def places(depth: int) -> dict[str, str]:
     return {"embedding": "embedding", "last block": f"blocks.{depth - 1}"}
 
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #d1e438a9
-class _Family:
+class _Family(FlippedLabels[Rankings]):
     """One width's start, sources and student. Every width sees the same images in the same order."""
 
     def __init__(self, config: Rankings, width: int):
-        self.config, draws = config, torch.Generator().manual_seed(config.seed)
-        theirs, pool, self.test = split_digits(config.seed)
-        self.pool = pool.flipped(config.flips, draws)
-        self.wrong, self.everything = self.pool.labels != pool.labels, torch.arange(len(pool.labels))
-        self.batches = [self.pool.take(rows) for rows in self.everything.tensor_split(3)]
+        draws = torch.Generator().manual_seed(config.seed)
+        theirs, pool, test = split_digits(config.seed)
+        super().__init__(config, pool, test, config.flips, draws)
+        self.thirds = list(in_batches(self.pool, len(pool.labels) // 3))
         self.lottery = torch.rand(len(pool.labels), generator=draws)
         *orders, self.order, start = torch.randint(2**31, [config.sources + 2], generator=draws).tolist()
         self.start = PatchTransformer(width, config.depth, start + width)
-        subsets = [torch.randperm(len(theirs.labels), generator=draws)[: config.source_images] for _ in orders]
-        self.sources = [self.trained(theirs, *each, config.steps) for each in zip(subsets, orders, strict=True)]
-        self.student = self.trained(self.pool, self.everything, self.order, config.warm_up)
-
-    def optimiser(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.Adam(model.parameters(), self.config.learning_rate, fused=True)
-
-    def trained(self, images: Images, rows: Tensor, order: int, steps: int) -> nn.Module:
-        model = copy.deepcopy(self.start)
-        train(model, self.optimiser(model), images, shuffled(rows, self.config.batch, order), steps)
-        return model
+        self.sources = [
+            self.trained(self.start, theirs.take(theirs.some_rows(config.source_images, draws)), order, config.steps)
+            for order in orders
+        ]
+        self.student = self.trained(self.start, self.pool, self.order, config.warm_up)
 
     def accuracy_by(self, values: Any, keep: float) -> float:
         """The test accuracy after training afresh on each class's highest values."""
-        kept = select(pd.DataFrame({"value": values}), "value", keep, self.pool.labels)
-        rows = torch.from_numpy(kept).sort().values
-        return accuracy(self.trained(self.pool, rows, self.order, self.config.steps), self.test)
+        kept = self.keep(pd.DataFrame({"value": values}), "value", keep)
+        return self.test(self.trained(self.start, self.pool.take(kept), self.order, self.config.steps))
 
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #49e58e31
 SCORES = "share", "agreement"
 
 
 def _following(family: _Family, basis: Basis) -> Iterator[dict[str, Any]]:
-    config, model = family.config, copy.deepcopy(family.student)
-    optimiser, stream = family.optimiser(model), shuffled(family.everything, config.batch, family.order + 1)
+    config, learner = family.config, Learner(family, family.student)
+    model, stream = learner.model, family.batches(family.order + 1)
     scorers = {
         place: Amortised(model, basis, losses, layer, config.labelled, config.every)
         for place, layer in places(config.depth).items()
@@ -104,17 +91,17 @@ def _following(family: _Family, basis: Basis) -> Iterator[dict[str, Any]]:
         scorer.refresh(first)
     for step in range(config.refreshes * config.every):
         if (age := step % config.every) in (0, config.every // 2, config.every - 1):
-            exact = score(model, basis, family.batches, losses)
+            exact = score(model, basis, family.thirds, losses)
             for place, scorer in scorers.items():
                 found = transfer(scorer.scores(family.pool), exact).spearman
                 yield from ({"place": place, "by": by, "step": step, "age": age, "rho": found[by]} for by in SCORES)
-        train(model, optimiser, family.pool, [batch := next(stream)], steps=1)
+        learner.train(family.pool, [batch := next(stream)], steps=1)
         for scorer in scorers.values():
             scorer.step(family.pool.take(batch[0]))
 
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #22021815
 def _sdef(family: _Family, gaps: pd.DataFrame, exact: pd.DataFrame) -> dict[str, Any]:
-    wrong = pd.Series(family.wrong.numpy()).groupby(typology(gaps))
+    wrong = pd.Series(family.wrong).groupby(typology(gaps))
     return {
         **compare_rankings(-gaps.delta_h, exact.share),
         "negative": 100 * float((gaps.delta_h < 0).mean()),
@@ -127,11 +114,11 @@ def measure_rankings(config: Rankings) -> dict[str, Any]:
     """Each method's agreement with the exact scores, and the accuracy that selecting by it gives."""
     wide, narrow = _Family(config, config.width), _Family(config, config.proxy_width)
     basis = fit_basis(wide.sources, config.rank)
-    exact = score(wide.student, basis, wide.batches, losses)
+    exact = score(wide.student, basis, wide.thirds, losses)
     gate = Gate(wide.student, basis, losses, late_layers(config.depth))
-    late = pd.concat(map(gate.scores, wide.batches), ignore_index=True)
-    proxy = score_by_proxy(narrow.student, narrow.sources, wide.batches, losses, rank=config.rank)
-    gaps = entropy_gap(wide.student, basis, wide.batches, losses)
+    late = pd.concat(map(gate.scores, wide.thirds), ignore_index=True)
+    proxy = score_by_proxy(narrow.student, narrow.sources, wide.thirds, losses, rank=config.rank)
+    gaps = entropy_gap(wide.student, basis, wide.thirds, losses)
     rules = {"random": wide.lottery, **{f"proxy {by}": proxy[by] for by in SCORES}}
     runs = [(name, values, keep) for name, values in rules.items() for keep in FRACTIONS]
     runs += [("share", exact.share, KEEP), ("sdef", -gaps.delta_h, KEEP), ("all", wide.lottery, 1)]
@@ -142,7 +129,7 @@ def measure_rankings(config: Rankings) -> dict[str, Any]:
         "sdef": _sdef(wide, gaps, exact),
         "accuracy": {f"{name}.{keep}": wide.accuracy_by(values, keep) for name, values, keep in runs},
         "source_accuracy": {
-            name: sum(accuracy(source, wide.test) for source in family.sources) / config.sources
+            name: sum(map(family.test, family.sources)) / config.sources
             for name, family in {"wide": wide, "narrow": narrow}.items()
         },
     }

@@ -6,15 +6,13 @@
 __all__ = ['TARGETS', 'Spectra', 'measure_spectra']
 
 # %% ../../../nbs/lib/studies/proposals/spectra.ipynb #b3e3f232
-import copy
 from typing import Any
 
 import torch
 from pydantic import PositiveFloat
-from torch import nn
 
 from ..digits.experiment import Digits, Setting
-from ..shared.zoo.mlp import accuracy, shuffled, train
+from ..shared.trials.training import Learner
 from ...subspace import constrain, effective_rank
 from ...subspace.proposals.confidence import direction_confidence
 from ...subspace.proposals.sser import spectral_penalty
@@ -29,27 +27,25 @@ class Spectra(Digits):
 TARGETS = "weights", "change"
 
 
-def _outcome(setting: Setting, student: nn.Module, strength: float, penalty: float, target: str) -> dict[str, float]:
-    config, model = setting.config, copy.deepcopy(student)
-    optimiser = constrain(setting.optimiser(model), model, setting.bases["fitted"], strength)
+def _constrained(setting: Setting, strength: float, penalty: float = 0, target: str = "") -> dict[str, float]:
+    learner = Learner(setting, setting.student)
+    optimiser = constrain(learner.optimiser, learner.model, setting.bases["fitted"], strength)
 
     def matrices(target: str) -> list[torch.Tensor]:
-        pairs = zip(model.parameters(), student.parameters(), strict=True)
+        pairs = zip(learner.model.parameters(), setting.student.parameters(), strict=True)
         return [now - then.detach() if target == "change" else now for now, then in pairs if now.ndim > 1]
 
     if penalty:
         optimiser.register_step_pre_hook(lambda *_: (penalty * spectral_penalty(matrices(target))).backward())
-    batches = shuffled(torch.arange(len(setting.wrong)), config.batch, setting.order)
-    train(model, optimiser, setting.pool, batches, config.steps - config.warm_up)
+    learner.train(setting.pool, setting.batches(setting.order), setting.config.steps - setting.config.warm_up)
     ranks = {each: effective_rank(matrices(each)[0]) for each in TARGETS}
-    return {"accuracy": accuracy(model, setting.tests["iid"]), **ranks}
+    return {"accuracy": setting.test(learner.model), **ranks}
 
 # %% ../../../nbs/lib/studies/proposals/spectra.ipynb #6af7d0de
 def measure_spectra(config: Spectra) -> dict[str, Any]:
     """Each direction's confidence, for the sources and for noise; and the outcome of each λ on each target."""
     setting, draws = Setting(config), torch.Generator().manual_seed(config.seed + 1)
-    student = setting.trained(setting.start, setting.pool, setting.warm_up_order, config.warm_up)
-    shapes = {name: weight.shape for name, weight in student.named_parameters()}
+    shapes = {name: weight.shape for name, weight in setting.student.named_parameters()}
     noise = [{name: torch.randn(shape, generator=draws) for name, shape in shapes.items()} for _ in setting.sources]
     kinds: dict[str, Any] = {"sources": setting.sources, "noise": noise}
     tables = {
@@ -58,10 +54,10 @@ def measure_spectra(config: Spectra) -> dict[str, Any]:
     }
     return {
         "confidence": {kind: table.round(3).to_dict("records") for kind, table in tables.items()},
-        "unconstrained": _outcome(setting, student, 0, 0, ""),
-        "constrained": _outcome(setting, student, config.strength, 0, ""),
+        "unconstrained": _constrained(setting, 0),
+        "constrained": _constrained(setting, config.strength),
         "sser": [
-            {"target": target, "penalty": penalty, **_outcome(setting, student, config.strength, penalty, target)}
+            {"target": target, "penalty": penalty, **_constrained(setting, config.strength, penalty, target)}
             for target in TARGETS
             for penalty in config.penalties
         ],

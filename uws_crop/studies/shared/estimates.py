@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit  # Student's quantiles, without the half second that scipy.stats takes to import
 
 # %% ../../../nbs/lib/studies/shared/estimates.ipynb #be160757
 class Estimate(NamedTuple):
@@ -30,9 +30,10 @@ class Estimate(NamedTuple):
 def estimate(values: Iterable[float]) -> Estimate:
     """The `Estimate` from one value a seed. NaN marks a missing seed, as in the difference of two pandas columns."""
     known = np.array([value for value in values if not math.isnan(value)])
-    mean = float(known.mean()) if len(known) else math.nan
-    half = float(stats.t.ppf(0.975, len(known) - 1) * stats.sem(known)) if len(known) > 1 else math.nan
-    return Estimate(mean, mean - half, mean + half, len(known))
+    count = len(known)
+    mean = float(known.mean()) if count else math.nan
+    half = float(stdtrit(count - 1, 0.975) * known.std(ddof=1) / math.sqrt(count)) if count > 1 else math.nan
+    return Estimate(mean, mean - half, mean + half, count)
 
 
 def judge(effect: Estimate, sign: float = 1) -> str:

@@ -27,6 +27,10 @@ class Images(NamedTuple):
         """Some of the images."""
         return self._replace(pixels=self.pixels[rows], labels=self.labels[rows])
 
+    def some_rows(self, count: int, generator: torch.Generator) -> Tensor:
+        """So many of the rows, at random."""
+        return torch.randperm(len(self.labels), generator=generator)[:count]
+
     def noisy(self, deviation: float, generator: torch.Generator) -> Self:
         """With Gaussian noise on every pixel, clipped to the pixels' range."""
         noise = deviation * torch.randn(self.pixels.shape, generator=generator)
@@ -34,7 +38,7 @@ class Images(NamedTuple):
 
     def flipped(self, fraction: float, generator: torch.Generator) -> Self:
         """With that fraction of the labels changed, each to one of the other classes at random."""
-        rows = torch.randperm(len(self.labels), generator=generator)[: round(fraction * len(self.labels))]
+        rows = self.some_rows(round(fraction * len(self.labels)), generator)
         shifts = torch.randint(1, CLASSES, rows.shape, generator=generator)
         return self._replace(labels=self.labels.index_add(0, rows, shifts) % CLASSES)
 

@@ -1,0 +1,94 @@
+"""In every study, a typo in a gate is an error, and only an arm with no records reads as "not run"."""
+
+import pickle
+from functools import cache
+
+import pytest
+from commands import ROOT
+
+from uws_crop.lab.errors import InputError
+from uws_crop.lab.sweeps.study import find_study, read_study
+from uws_crop.studies import crop, long_spans, shift, text
+from uws_crop.studies.crop import gates as crop_gates
+from uws_crop.studies.crop.prose import Findings
+from uws_crop.studies.digits import gates as digits
+from uws_crop.studies.proposals import scoreboard
+from uws_crop.studies.proposals.criteria import Criterion, Limit
+from uws_crop.studies.shared.trials.claims import all_but
+
+STUDIES = [
+    "crop",
+    "long-spans",
+    "text",
+    "fragments",
+    "planted",
+    "digits",
+    "proposals",
+    "language",
+    "vision",
+    "shift",
+    "diverse",
+]
+
+
+@cache
+def survey(name):
+    return read_study(find_study(name), ROOT / "data" / name)
+
+
+def refused(study, typo):
+    with pytest.raises(InputError, match=f"Unknown \\w+ '{typo}'"):
+        find_study(study).verdicts(survey(study).records)
+
+
+@pytest.mark.parametrize(("key", "typo"), [(("leen", "all"), "leen"), (("lean", "hole"), "hole")])
+def test_crop(monkeypatch, key, typo):
+    findings = Findings({"all": survey("crop").records["all"]})
+    with pytest.raises(InputError, match=typo):
+        findings.level(*key)
+    monkeypatch.setitem(crop_gates.GATES, "H1", lambda means: str(means[key] > 0))
+    refused("crop", typo)
+
+
+def test_any_other_error_in_a_gate_is_raised(monkeypatch):
+    monkeypatch.setitem(crop_gates.GATES, "H1", lambda means: {"pass": "pass"}["pas"])
+    with pytest.raises(KeyError, match="pas"):
+        crop.verdicts(survey("crop").records)
+
+
+def test_long_spans(monkeypatch):
+    monkeypatch.setattr(long_spans, "standing", lambda arm, means: means["opening_margn", arm])
+    refused("long-spans", "opening_margn")
+
+
+@pytest.mark.parametrize("field", ["measure", "arm", "rival"])
+def test_text(monkeypatch, field):
+    monkeypatch.setitem(text.GATES, "T1", text.GATES["T1"]._replace(**{field: "typo"}))
+    refused("text", "typo")
+
+
+@pytest.mark.parametrize("field", ["regime", "against", "measure", "arm"])
+def test_digits(monkeypatch, field):
+    monkeypatch.setattr(digits, "CLAIMS", [digits.CLAIMS[0]._replace(**{field: "typo"})])
+    refused("digits", "typo")
+
+
+@pytest.mark.parametrize(("arm", "claim"), [("typo", "random"), ("test", "typo")])
+def test_predictions_about_selection(monkeypatch, arm, claim):
+    monkeypatch.setitem(shift.PREDICTIONS, (arm, "share"), [claim])
+    refused("shift", "typo")
+    with pytest.raises(InputError, match="typo"):
+        all_but("typo")
+
+
+def test_proposals(monkeypatch):
+    monkeypatch.setattr(scoreboard, "CRITERIA", [Criterion("gate", (Limit("typo", "", "below", 0),))])
+    refused("proposals", "typo")
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_that_has_only_begun_is_not_an_error(name):
+    study, records = find_study(name), survey(name).records
+    first = next(iter(records))
+    assert len(study.verdicts({})) <= len(study.verdicts({first: {0: records[first][0]}})) > 0
+    assert pickle.loads(pickle.dumps(study.run)) is study.run  # a sweep sends it to its workers
