@@ -35,10 +35,9 @@ def recorded(study: str) -> Callable[[Callable[[Any], Result]], Callable[[Any], 
     """Decorate a function from a config to a `Result`, so that it returns a record of `study`."""
 
     def decorate(measure: Callable[[Any], Result]) -> Callable[[Any], Record]:
-        code = fingerprint(measure.__module__)
-
         @wraps(measure)
         def run(config: Any) -> Record:
+            code = fingerprint(measure.__module__)
             began = time.perf_counter()
             result, cpu_s = timed(measure, config)
             timing = {"wall_s": time.perf_counter() - began, "cpu_s": cpu_s}
