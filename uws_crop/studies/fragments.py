@@ -41,6 +41,8 @@ from ..testbed.train import Trainer
 class Fragments(Config):
     """One seed: continue a model several times, fit a basis, and score fragments."""
 
+    uses_gpu = True
+
     seed: NonNegativeInt = 0
     model: str = "crop/control-s0.safetensors"  # a run's weights, in the data folder of settings.ini
     policy: str = "all"
