@@ -8,7 +8,6 @@ __all__ = ['scored_model', 'weights_digest', 'check_agreement_applies', 'Encoder
 # %% ../../nbs/lib/filtering/models.ipynb #00f0534b
 import hashlib
 import re
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +24,10 @@ from ..lab.machine.extras import require
 from ..lab.machine.settings import load_settings
 from ..lab.reading.pretrained import pretrained, pretrained_tokenizer
 from ..subspace.basis import Basis
+from ..subspace.kinship import UNRELATED, from_another_start
 from ..subspace.sources.checkpoints import open_checkpoint
-from ..subspace.sources.names import listed, match, named_parameters
+from ..subspace.sources.mean import AdaptedMean
+from ..subspace.sources.names import listed, match
 
 # %% ../../nbs/lib/filtering/models.ipynb #d7373739
 _HEADS = {"causal_lm": "ForCausalLM", "completion": "ForCausalLM", "classification": "ForSequenceClassification"}
@@ -92,26 +93,12 @@ def weights_digest(model: nn.Module) -> str:
     return sha.hexdigest()
 
 # %% ../../nbs/lib/filtering/models.ipynb #3c847749
-_RELATED = 0.2
-
-
-@torch.no_grad()
 def check_agreement_applies(model: nn.Module, basis: Basis) -> None:
-    """Raise `InputError` if the sources' mean is unknown, or the model's weights look unrelated to it."""
-    matrices = [(name, weight) for name, weight in named_parameters(model, basis.names).items() if weight.ndim > 1]
-    cosines = []
-    for name, weight in matrices[:: 1 + len(matrices) // 16]:
-        basis.check_shape(name, weight)
-        if (mean := basis.mean[name]).isnan().any():
-            raise InputError("`agreement` needs the adapters' base, which was not found. Give it as `origin`.")
-        if weight.any():  # a layer that starts at zero resembles nothing
-            cosines.append(torch.cosine_similarity(weight.flatten().cpu().float(), mean.flatten().float(), 0).item())
-    if cosines and (cosine := statistics.median(cosines)) < _RELATED:
-        raise InputError(
-            f"The model's weights look unrelated to the sources' (median cosine {cosine:.2f} with their mean), so "
-            "`agreement` may prefer the worst rows. Give as `model` or `weights` the sources' common start, or a "
-            "checkpoint trained from it; or select `by` another score."
-        )
+    """Raise `InputError` if the sources' mean is unknown, or the model shows no trace of their start."""
+    if isinstance(basis.mean, AdaptedMean) and basis.mean.origin is None:
+        raise InputError("`agreement` needs the adapters' base, which was not found. Give it as `origin`.")
+    if from_another_start(model, basis):
+        raise InputError(f"The weights of `model` look unrelated to the sources'. {UNRELATED}")
 
 # %% ../../nbs/lib/filtering/models.ipynb #918c1f1f
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ def from_another_start(model: nn.Module, basis: Basis) -> bool:
     One matrix alone may be a linear model or a head, which has no units to shuffle, so it is never judged.
     """
     parameters = named_parameters(model, basis.names)
+    for name, weight in parameters.items():
+        basis.check_shape(name, weight)
     names = [name for name, weight in parameters.items() if weight.ndim > 1 and len(weight) > 1]
     names = [name for name in names[:: 1 + len(names) // _MATRICES] if parameters[name].any()]
     return len(names) > 1 and sum(_out_of_line(parameters[name], basis.mean[name]) for name in names) > len(names) / 2
