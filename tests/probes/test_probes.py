@@ -7,8 +7,10 @@ import oracle
 import pytest
 
 from uws_crop.probes import alignment
+from uws_crop.runs import probe
 from uws_crop.testbed import probe_lines as lines
 from uws_crop.testbed import task_probes as task
+from uws_crop.testbed.engine import EAGER
 from uws_crop.testbed.grammars import colours
 from uws_crop.testbed.recipe import Recipe
 from uws_crop.testbed.train import Trainer
@@ -122,3 +124,10 @@ def test_readout_gap(model):
         without = logits - weights["s_z"] * 8**0.5 * states[-1, 0, 0] * weights["readout"][:, 0]
         gaps.append(np.subtract(*[(x[217:230].logsumexp(0) - x[1:217].logsumexp(0)).item() for x in (logits, without)]))
     assert task.readout_gap(model) == pytest.approx(np.mean(gaps), abs=1e-5)
+
+
+def test_a_trials_probes_take_fewer_lines_and_say_so(model):
+    trial, full = (probe(model, RECIPE.but(steps=steps), EAGER) for steps in (999, 1000))
+    assert (trial["thinning"], full["thinning"]) == (27, 1)
+    for name in ("fragment_lean", "op_margin", "val_loss", "fragment_loss"):
+        assert 0 < abs(trial[name] - full[name]) < 0.05, name

@@ -54,10 +54,11 @@ def quick_alignment(model: NGPT, op: str, engine: Engine = EAGER) -> dict[str, f
     return _leans(mean_cosines(model, 0, EQUALS_ROLE + 1, 1, engine), _fragments(model, 1, engine), OPS.index(op))
 
 
-def alignment(model: NGPT, op: str, engine: Engine = EAGER) -> dict[str, Any]:
-    """The same on every probe line, with the contrast and the tables behind them."""
+def alignment(model: NGPT, op: str, engine: Engine = EAGER, thinning: int = 1) -> dict[str, Any]:
+    """The same on one probe line in `thinning`, with the contrast and the tables behind them."""
     anchored = OPS.index(op)
-    lines, fragments = mean_cosines(model, 0, LINE, PARTNERS, engine), _fragments(model, PARTNERS, engine)
+    lines = mean_cosines(model, 0, LINE, PARTNERS // thinning, engine)
+    fragments = _fragments(model, PARTNERS // thinning, engine)
     contrasts = [each[anchored] - np.delete(each, anchored, 0).mean(0) for each in fragments]
     return _leans(lines, fragments, anchored) | {
         "contrast": np.hstack(contrasts).mean(),
@@ -70,9 +71,9 @@ def alignment(model: NGPT, op: str, engine: Engine = EAGER) -> dict[str, Any]:
     }
 
 # %% ../../nbs/lib/probes/alignment.ipynb #6008ee69
-def pull_by_role(model: NGPT, recipe: Recipe, engine: Engine = EAGER) -> np.ndarray:
+def pull_by_role(model: NGPT, recipe: Recipe, engine: Engine = EAGER, thinning: int = 1) -> np.ndarray:
     """[slice, role]: the mean pull on a labelled visit. Each slice sums to the policy's pull kept."""
-    lines = probe_lines()[OPS.index(recipe.op)]
+    lines = probe_lines(PARTNERS // thinning)[OPS.index(recipe.op)]
     view, share = visit_patterns(LINE, recipe.window, (OP_ROLE, OP_ROLE))
     if recipe.packing == "whole":
         share = 1.0 * (view.visible == LINE)

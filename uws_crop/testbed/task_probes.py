@@ -32,11 +32,11 @@ def _last_slice(model: NGPT, tokens: Tensor, gamma: float, engine: Engine) -> Te
 
 # %% ../../nbs/lib/testbed/task_probes.ipynb #373e8deb
 @torch.no_grad()
-def exact_match(model: NGPT, gamma: float = 0, engine: Engine = EAGER) -> dict[str, float]:
+def exact_match(model: NGPT, gamma: float = 0, engine: Engine = EAGER, thinning: int = 1) -> dict[str, float]:
     """Each op's EEM on its held-out operand pairs."""
     scores = {}
     for op, name in enumerate(OPS):
-        a, b = colours.held_out()[op].nonzero()
+        a, b = np.argwhere(colours.held_out()[op])[::thinning].T
         prompts = colours.write_lines(op, a, b, np.random.default_rng(0))[:, : EQUALS_ROLE + 1]
         truth = torch.from_numpy(colours.answer_chances(op, a, b)).to(model.embedding)
         matches = []
@@ -57,18 +57,18 @@ def _token_losses(model: NGPT, rows: np.ndarray, gamma: float, engine: Engine) -
     return DistinctRows(rows).map(losses, engine)
 
 
-def validation_loss(model: NGPT, window: int, engine: Engine = EAGER) -> float:
+def validation_loss(model: NGPT, window: int, engine: Engine = EAGER, thinning: int = 1) -> float:
     """The mean next-token loss over the validation tape, in nats."""
     windows = np.lib.stride_tricks.sliding_window_view(colours.corpus()[1].tokens, window + 1)
     # A stride with no factor in common with a line's length starts windows at every role.
     stride = next(size for size in range(window, 2 * window) if np.gcd(size, LINE) == 1)
-    return _token_losses(model, windows[::stride], 0, engine).mean()
+    return _token_losses(model, windows[::stride][::thinning], 0, engine).mean()
 
 
-def fragment_loss(model: NGPT, op: str, gamma: float = 0, engine: Engine = EAGER) -> float:
+def fragment_loss(model: NGPT, op: str, gamma: float = 0, engine: Engine = EAGER, thinning: int = 1) -> float:
     """The mean next-token loss over the ten fragment positions, on 4,096 validation lines of ops other than `op`."""
     tape = colours.corpus()[1]
-    starts = tape.start[tape.label != OPS.index(op)][:4096, None]
+    starts = tape.start[tape.label != OPS.index(op)][:4096:thinning, None]
     fragments = (tape.tokens[starts + np.arange(start, LINE + 1)] for start in FRAGMENT_STARTS)
     return np.hstack([_token_losses(model, rows, gamma, engine) for rows in fragments]).mean()
 
@@ -84,14 +84,17 @@ def readout_gap(model: NGPT, engine: Engine = EAGER) -> float:
     return (with_e1 - without).mean().item()
 
 
-def task(model: NGPT, op: str, window: int, engine: Engine = EAGER) -> dict[str, Any]:
-    """Every probe of this module, with suppression at a half and in full."""
+def task(model: NGPT, op: str, window: int, engine: Engine = EAGER, thinning: int = 1) -> dict[str, Any]:
+    """Every probe of this module, with suppression at a half and in full, on one line in `thinning`."""
 
     def under(gamma: float) -> dict[str, Any]:
-        return {"eem": exact_match(model, gamma, engine), "fragment_loss": fragment_loss(model, op, gamma, engine)}
+        return {
+            "eem": exact_match(model, gamma, engine, thinning),
+            "fragment_loss": fragment_loss(model, op, gamma, engine, thinning),
+        }
 
     return under(0) | {
-        "val_loss": validation_loss(model, window, engine),
+        "val_loss": validation_loss(model, window, engine, thinning),
         "readout_gap": readout_gap(model, engine),
         "suppression": [{"gamma": gamma, **under(gamma)} for gamma in (0.5, 1.0)],
     }
