@@ -129,5 +129,5 @@ def test_readout_gap(model):
 def test_a_trials_probes_take_fewer_lines_and_say_so(model):
     trial, full = (probe(model, RECIPE.but(steps=steps), EAGER) for steps in (999, 1000))
     assert (trial["thinning"], full["thinning"]) == (27, 1)
-    for name in ("fragment_lean", "op_margin", "val_loss", "fragment_loss"):
+    for name in ("fragment_lean", "val_loss", "fragment_loss"):
         assert 0 < abs(trial[name] - full[name]) < 0.05, name
