@@ -6,11 +6,9 @@
 __all__ = ['Audit', 'audit_in_folder']
 
 # %% ../../nbs/lib/audit/job.ipynb #26374e5d
-import hashlib
 import time
+from dataclasses import fields
 from pathlib import Path
-
-import numpy as np
 
 from . import Windowing, audit
 from .example import example_documents
@@ -42,16 +40,13 @@ def _read(config: Audit) -> Corpus:
     return read_corpus(config.corpus, config.tokenizer, config.separate, **columns)
 
 
-def _digest(corpus: Corpus) -> str:
-    arrays = [part for part in [*vars(corpus).values(), *vars(corpus.tape).values()] if isinstance(part, np.ndarray)]
-    return digest([corpus.labels, *(hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for array in arrays)])
-
-
 def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path, Record]:
     """Run an audit, unless `out` holds it already. Returns the folder and the record."""
     start, code = time.perf_counter(), fingerprint("uws_crop.audit.job", starting=True)
     corpus = _read(config)
-    inputs = {"corpus": _digest(corpus), "tokenizer": corpus.tokenizer.digest()}
+    tape = [getattr(corpus.tape, part.name) for part in fields(corpus.tape)]
+    read = digest([*tape, corpus.labels, corpus.bounds, corpus.lines, corpus.has_evidence, corpus.tokenless])
+    inputs = {"corpus": read, "tokenizer": corpus.tokenizer.digest()}
     job = Job(config, inputs | {"code": code}, free=inputs)
     with claim(folder := output_folder(out, job.slug("audit"))):
         if not (path := folder / "audit.json").exists():

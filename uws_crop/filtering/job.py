@@ -54,13 +54,12 @@ def _contents(name: str) -> list[str]:
 
 def _job(config: Filter, model: Any, data: str) -> Job:
     own = [name for name in (config.model, config.tokenizer, config.loss) if name and ":" in name]
-    settings = model.config.to_diff_dict() if hasattr(getattr(model, "config", None), "to_diff_dict") else {}
     facts = {
         "code": fingerprint("uws_crop.filtering.job", *(name.partition(":")[0] for name in own), starting=True),
         "choice of functions": own,
         "data or `tokenizer`": data,
         "model's weights": weights_digest(model),
-        "model's config.json": digest(repr(settings | {"_name_or_path": None, "transformers_version": None})),
+        "model's config.json": digest(getattr(getattr(model, "config", None), "to_json_string", str)()),
         "`sources`": [_contents(path) for path in config.source_paths()],
         "`origin`": config.origin and _contents(config.origin),
         "`basis`": config.basis and _contents(config.basis),

@@ -24,10 +24,13 @@ Record = dict[str, Any]
 
 
 def digest(value: Any) -> str:
-    """The SHA-256 of `value` as sorted, compact JSON."""
-    return hashlib.sha256(
-        json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
-    ).hexdigest()
+    """The SHA-256 of `value` as sorted, compact JSON. A NumPy array stands there as the SHA-256 of its bytes."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False, default=_of_array)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _of_array(array: Any) -> str:
+    return hashlib.sha256(array.ravel()).hexdigest()
 
 
 def sealed(record: Record) -> Record:

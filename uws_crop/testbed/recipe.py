@@ -6,17 +6,15 @@
 __all__ = ['Recipe', 'Rates', 'schedule']
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #1670eb8d
-import hashlib
 import math
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from ..lab.config import Config, refuse_unknown
 from ..lab.machine.settings import load_settings
+from ..lab.records import digest
 from ..policies import POLICIES, weigh
 from ..sampler import Packing, visit_patterns
 from ..tape import Tape
@@ -26,13 +24,6 @@ if TYPE_CHECKING:  # the methods import what needs PyTorch, so that a misspelt v
     from uws_crop.testbed.ngpt import NGPT
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #4add5683
-def _digest(arrays: Iterable[np.ndarray | None]) -> str:
-    sha = hashlib.sha256()
-    for array in arrays:
-        sha.update(b"none" if array is None else np.ascontiguousarray(array).data)
-    return sha.hexdigest()
-
-
 @lru_cache(4)
 def _shapes(tape: Tape) -> list[tuple[int, Any]]:
     """Each length of span on the tape, with each place of its evidence."""
@@ -100,12 +91,12 @@ class Recipe(Config):
         tape = self.tape()
         views = (visit_patterns(length, self.window, evidence)[0] for length, evidence in _shapes(tape))
         facts = {
-            "tape": _digest([tape.tokens, tape.start, tape.length, tape.label, tape.evidence]),
-            "policy": _digest(part for view in views if self.anchor for part in weigh(self.policy, view)),
+            "tape": digest([tape.tokens, tape.start, tape.length, tape.label, tape.evidence]),
+            "policy": digest([digest(weigh(self.policy, view)) for view in views if self.anchor]),
         }
         if type(self).new_model is not Recipe.new_model:
             states = self.new_model()(torch.tensor(tape.tokens[None, : self.window]).long())
-            facts["model"] = _digest([states[-1].detach().numpy()])
+            facts["model"] = digest(states[-1].detach().numpy())
         return facts | choose_engine(load_settings(), self.steps).facts
 
     def bytes_needed(self) -> int:

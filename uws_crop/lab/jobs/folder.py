@@ -25,17 +25,18 @@ class Job:
     """A config and its facts. The `free` fields may differ: they decide nothing, or name files that a fact covers."""
 
     def __init__(self, config: Config, facts: Mapping[str, Any], free: Collection[str] = ()) -> None:
-        self.config, self.free = config, {name: getattr(config, name) for name in free}
-        self.stamp = {"config": config.model_dump(mode="json"), "facts": {**facts, **config.facts()}}
+        self.config = config
+        self.free = {name: getattr(config, name) for name in free}
+        self.facts = {**facts, **config.facts()}
+        self.stamp = {"config": config.model_dump(mode="json"), "facts": self.facts}
 
     def changes(self, stored: Mapping[str, Any]) -> list[str]:
         """How the job that stamped `stored` differs from this one, a phrase for each difference."""
-        changes = config_differences(stored["config"] | self.free, self.config)
+        if changes := config_differences(stored["config"] | self.free, self.config):
+            return changes
         if "facts" not in stored:
-            return changes or ["its code is from an earlier release"]
-        return changes or [
-            f"its {name} differs" for name, fact in self.stamp["facts"].items() if stored["facts"].get(name) != fact
-        ]
+            return ["its code is from an earlier release"]
+        return [f"its {name} differs" for name, fact in self.facts.items() if stored["facts"].get(name) != fact]
 
     def check(self, path: Path, stored: Mapping[str, Any]) -> None:
         """Refuse what was read from `path` unless this job stamped it."""
@@ -55,7 +56,7 @@ class Job:
     def slug(self, prefix: str) -> str:
         """A folder name that no other job has."""
         config = self.config.but(**{name: Path(path).name or None for name, path in self.free.items() if path})
-        return f"{config.slug(prefix)}_{digest([config.model_dump(mode='json'), self.stamp['facts']])[:8]}"
+        return f"{config.slug(prefix)}_{digest([config.model_dump(mode='json'), self.facts])[:8]}"
 
 # %% ../../../nbs/lib/lab/jobs/folder.ipynb #427fe314
 @contextmanager

@@ -97,7 +97,9 @@ class PapermillEngine:
             # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
             kernel = ["--log-level=CRITICAL", "--IPKernelApp.capture_fd_output=False"]
             # Now and then ipykernel exits with a task pending, and asyncio would report it on the terminal.
-            kernel += ["-c", "__import__('logging').getLogger('asyncio').setLevel('CRITICAL')"]
+            # The freeze spares the exit half a second of collecting PyTorch's objects.
+            start = "import atexit, gc, logging; logging.getLogger('asyncio').setLevel(50); atexit.register(gc.freeze)"
+            kernel += ["-c", start]
             quiet = {"extra_arguments": kernel, "coalesce_streams": True}
             if options.get("output_path") == os.devnull:
                 options["output_path"] = None  # or the notebook is validated and written twice for every cell

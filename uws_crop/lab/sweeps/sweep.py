@@ -47,9 +47,8 @@ Run = tuple[str, int]  # an arm and a seed
 
 
 def _jobs(run: Callable[[Any], Record], configs: dict[Any, Config], starting: bool = True) -> dict[Any, Job]:
-    code = {
-        kind: fingerprint(run.__module__, kind.__module__, starting=starting) for kind in {*map(type, configs.values())}
-    }
+    kinds = {type(config) for config in configs.values()}
+    code = {kind: fingerprint(run.__module__, kind.__module__, starting=starting) for kind in kinds}
     return {key: Job(config, {"code": code[type(config)]}) for key, config in configs.items()}
 
 
@@ -58,15 +57,13 @@ def _on_one_thread(run: Callable[[Any], Record], job: Job) -> Record:
 
     torch.set_num_threads(1)
     if changes := job.changes(_jobs(run, {0: job.config}, starting=False)[0].stamp):
-        raise InputError(
-            f"Its worker is unlike the rest of the sweep: {'; '.join(changes)}. Give all the same code and settings."
-        )
+        raise InputError(f"Its worker is unlike the others: {'; '.join(changes)}. Give all the same code and settings.")
     return run(job.config)
 
 
 def _run_missing(study: Study, jobs: dict[Run, Job], found: Survey, folder: Path, pool: Executor) -> None:
     failed = defaultdict(list)
-    with progress(len(found.missing), "run") as bar:
+    with progress(len(found.missing), "run", desc=folder.name) as bar:
         futures = {pool.submit(_on_one_thread, study.run, jobs[run]): run for run in found.missing}
         for future in as_completed(futures):
             arm, seed = futures[future]
@@ -94,9 +91,8 @@ def run_sweep(study: Study, sweep: Sweep) -> Survey:
     device = settings.device if any(config.uses_gpu for config in asked.values()) else "cpu"
     with claim(folder):
         found, every = survey(folder, asked), plan(study, seeds=seeds_in(folder), steps=sweep.steps)
-        held = {
-            (arm, seed): record for arm, runs in survey(folder, every).records.items() for seed, record in runs.items()
-        }
+        usable = survey(folder, every).records
+        held = {(arm, seed): record for arm in usable for seed, record in usable[arm].items()}
         configs = asked | {run: every[run] for run in held}
         size = max((config.bytes_needed() for config in found.missing.values()), default=0)
         with executor(sweep.workers or settings.workers, scheduler, device, len(found.missing) or 1, size) as pool:
