@@ -9,7 +9,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -113,7 +113,7 @@ def test_a_sweep_survives_twenty_kills(coins, monkeypatch):
     whole, run = Sweep(arms="fair", seeds="0-299", out=str(OUT)), coins.run
 
     def slowly():
-        monkeypatch.setattr(coins, "run", lambda coin: time.sleep(0.005) or run(coin))
+        monkeypatch.setattr(coins, "run", wraps(run)(lambda coin: time.sleep(0.005) or run(coin)))
         run_sweep(coins, whole)
 
     kill_twenty_times(slowly)

@@ -7,6 +7,7 @@ __all__ = ['Recipe', 'Rates', 'schedule']
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #1670eb8d
 import math
+from dataclasses import fields
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -91,7 +92,7 @@ class Recipe(Config):
         tape = self.tape()
         views = (visit_patterns(length, self.window, evidence)[0] for length, evidence in _shapes(tape))
         facts = {
-            "tape": digest([tape.tokens, tape.start, tape.length, tape.label, tape.evidence]),
+            "tape": digest([getattr(tape, part.name) for part in fields(tape)]),
             "policy": digest([digest(weigh(self.policy, view)) for view in views if self.anchor]),
         }
         if type(self).new_model is not Recipe.new_model:

@@ -47,8 +47,9 @@ Run = tuple[str, int]  # an arm and a seed
 
 
 def _jobs(run: Callable[[Any], Record], configs: dict[Any, Config], starting: bool = True) -> dict[Any, Job]:
+    module = getattr(run, "func", run).__module__  # a `partial` has none of its own
     kinds = {type(config) for config in configs.values()}
-    code = {kind: fingerprint(run.__module__, kind.__module__, starting=starting) for kind in kinds}
+    code = {kind: fingerprint(module, kind.__module__, starting=starting) for kind in kinds}
     return {key: Job(config, {"code": code[type(config)]}) for key, config in configs.items()}
 
 
