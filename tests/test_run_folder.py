@@ -9,7 +9,7 @@ import torch
 from commands import ROOT, weights_hash
 from safetensors.torch import load_file, save_file
 
-from uws_crop import run_folder, runs
+from uws_crop import runs
 from uws_crop.lab.errors import InputError
 from uws_crop.run_folder import load_model, run_in_folder
 from uws_crop.testbed.engine import KERNEL_STEPS
@@ -46,7 +46,7 @@ def test_another_run_is_never_resumed_or_overwritten(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"tau is 0\.1, not 0\.2"):
         run_in_folder(TINY.but(tau=0.2), "out")
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "fingerprint", lambda *_, **__: "edited")
+        patch.setattr("uws_crop.lab.jobs.folder.fingerprint", lambda *_, **__: "edited")
         with pytest.raises(InputError, match="its code differs"):
             run_in_folder(TINY, "out")
     assert contents(folder) == before
@@ -110,6 +110,15 @@ def test_editing_your_own_policy_gives_a_new_run(tmp_path, monkeypatch):
         del sys.modules["my_policies"]
     assert results == [run_in_folder(recipe.but(policy=name))[1]["result"] for name in ("whole", "all")]
     assert results[0] != results[1]
+
+
+def test_an_edit_to_a_policy_that_is_already_loaded_asks_for_a_restart(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "loaded_policy.py").write_text("def long(view): return view.visible >= 6")
+    run_in_folder(recipe := TINY.but(policy="loaded_policy:long"))
+    (tmp_path / "loaded_policy.py").write_text("def long(view): return view.visible >= 1")
+    with pytest.raises(InputError, match="Restart the kernel"):
+        run_in_folder(recipe)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):

@@ -10,7 +10,6 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from .lab.jobs.fingerprint import fingerprint
 from .lab.jobs.folder import Job, enter
 from .lab.jobs.tensors import read_tensors, write_tensors
 from .lab.machine.memory import require_memory
@@ -67,7 +66,7 @@ def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, 
     engine = choose_engine(load_settings(), recipe.steps)
     if engine.device.type == "cpu":
         require_memory(recipe.bytes_needed(), "This run", "Lower `batch`, `window`, `width` or `depth`.")
-    job = Job(recipe, {"code": fingerprint(finish.__module__, type(recipe).__module__, starting=True)})
+    job = Job(recipe, finish.__module__)
     folder = output_folder(out, job.slug("run"))
     with enter(job, folder / "run.json", [_RECORD, _WEIGHTS, _CHECKPOINT]):
         if (folder / _RECORD).exists():

@@ -201,7 +201,7 @@ def test_an_edit_that_no_checked_row_shows_is_found_by_its_hash(few, tmp_path, m
     FilterJob(few := few.but(model="filter_model:Model")).score()
     (tmp_path / "filter_parts.py").write_text(source + "RARE = 1")
     del sys.modules["filter_model"], sys.modules["filter_parts"]
-    with pytest.raises(InputError, match="its code differs"):
+    with pytest.raises(InputError, match="its own code differs"):
         FilterJob(few)
 
 

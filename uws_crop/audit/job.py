@@ -15,7 +15,6 @@ from .example import example_documents
 from ..corpus import Corpus, make_corpus, open_corpus, read_corpus
 from ..corpus.documents import Columns
 from ..lab.jobs.files import claim
-from ..lab.jobs.fingerprint import fingerprint
 from ..lab.jobs.folder import Job
 from ..lab.machine.settings import output_folder
 from ..lab.notebook.progress import say
@@ -42,15 +41,15 @@ def _read(config: Audit) -> Corpus:
 
 def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path, Record]:
     """Run an audit, unless `out` holds it already. Returns the folder and the record."""
-    start, code = time.perf_counter(), fingerprint("uws_crop.audit.job", starting=True)
+    start = time.perf_counter()
     corpus = _read(config)
     tape = [getattr(corpus.tape, part.name) for part in fields(corpus.tape)]
     read = digest([*tape, corpus.labels, corpus.bounds, corpus.lines, corpus.has_evidence, corpus.tokenless])
     inputs = {"corpus": read, "tokenizer": corpus.tokenizer.digest()}
-    job = Job(config, inputs | {"code": code}, free=inputs)
+    job = Job(config, "uws_crop.audit.job", inputs, free=inputs)
     with claim(folder := output_folder(out, job.slug("audit"))):
         if not (path := folder / "audit.json").exists():
             result = audit(corpus, config.window, config.packing, config.windows)
             timing = {"wall_s": time.perf_counter() - start}
-            job.save(make_record("audit", config, environment(code) | inputs, result, timing), path)
+            job.save(make_record("audit", config, environment(job.facts["code"]) | inputs, result, timing), path)
         return folder, job.load(path)

@@ -31,7 +31,7 @@ from .tokens import scorable
 from ..lab.errors import InputError
 from ..lab.jobs.files import claim, replacing
 from ..lab.jobs.fingerprint import fingerprint
-from ..lab.jobs.folder import LEFT_ALONE, Job, enter
+from ..lab.jobs.folder import LEFT_ALONE, Job, enter, named_modules
 from ..lab.notebook.progress import progress, say
 from ..lab.records import digest
 from ..subspace import Basis, fit_basis, leave_one_out, select
@@ -53,10 +53,9 @@ def _contents(name: str) -> list[str]:
 
 
 def _job(config: Filter, model: Any, data: str) -> Job:
-    own = [name for name in (config.model, config.tokenizer, config.loss) if name and ":" in name]
     facts = {
-        "code": fingerprint("uws_crop.filtering.job", *(name.partition(":")[0] for name in own), starting=True),
-        "choice of functions": own,
+        "own code": fingerprint(*named_modules(config)),
+        "choice of functions": [name for name in (config.model, config.tokenizer) if name and ":" in name],
         "data or `tokenizer`": data,
         "model's weights": weights_digest(model),
         "model's config.json": digest(getattr(getattr(model, "config", None), "to_json_string", str)()),
@@ -64,7 +63,7 @@ def _job(config: Filter, model: Any, data: str) -> Job:
         "`origin`": config.origin and _contents(config.origin),
         "`basis`": config.basis and _contents(config.basis),
     }
-    return Job(config, facts, free=[*SELECTION, *PATHS, "sources", "out"])
+    return Job(config, "uws_crop.filtering.job", facts, free=[*SELECTION, *PATHS, "sources", "out"])
 
 
 def _alike(old: np.ndarray, new: np.ndarray, tolerance: float) -> bool:

@@ -17,7 +17,6 @@ from pydantic import Field, PositiveInt
 from ..config import Config
 from ..errors import InputError
 from ..jobs.files import claim
-from ..jobs.fingerprint import fingerprint
 from ..jobs.folder import Job
 from ..machine.settings import load_settings, output_folder
 from ..notebook.parameters import Names, Numbers
@@ -46,18 +45,19 @@ class Sweep(Config):
 Run = tuple[str, int]  # an arm and a seed
 
 
-def _jobs(run: Callable[[Any], Record], configs: dict[Any, Config], starting: bool = True) -> dict[Any, Job]:
-    module = getattr(run, "func", run).__module__  # a `partial` has none of its own
-    kinds = {type(config) for config in configs.values()}
-    code = {kind: fingerprint(module, kind.__module__, starting=starting) for kind in kinds}
-    return {key: Job(config, {"code": code[type(config)]}) for key, config in configs.items()}
+def _jobs(run: Callable[[Any], Record], configs: dict[Run, Config]) -> dict[Run, Job]:
+    return {key: Job(config, _module(run)) for key, config in configs.items()}
+
+
+def _module(run: Callable[[Any], Record]) -> str:
+    return getattr(run, "func", run).__module__  # a `partial` has none of its own
 
 
 def _on_one_thread(run: Callable[[Any], Record], job: Job) -> Record:
     import torch
 
     torch.set_num_threads(1)
-    if changes := job.changes(_jobs(run, {0: job.config}, starting=False)[0].stamp):
+    if changes := job.changes(Job(job.config, _module(run), starting=False).stamp):
         raise InputError(f"Its worker is unlike the others: {'; '.join(changes)}. Give all the same code and settings.")
     return run(job.config)
 
