@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from uws_crop.audit import audit, packings
 from uws_crop.audit.advice import LONG_SPANS
 from uws_crop.audit.packings import PACKINGS, Packer
+from uws_crop.audit.tally import tally
 from uws_crop.corpus import make_corpus
 from uws_crop.lab.errors import InputError
 from uws_crop.policies import POLICIES, weigh
@@ -78,10 +79,11 @@ def by_enumeration(corpus, windows, window, spans):
 
 
 @settings(max_examples=100)
-@given(corpora, st.integers(1, 24) | st.integers(1, 200), st.sampled_from([16, 2**18]))
-def test_every_figure(corpus, window, block):
+@given(corpora, st.integers(1, 24) | st.integers(1, 200), st.sampled_from([16, 2**18]), st.sampled_from([0, 8]))
+def test_every_figure(corpus, window, block, many):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packings, "_BLOCK", block)
+        patch.setattr(packings, "_MANY", many)
         result = audit(corpus, window, windows=[])
     for packing in PACKINGS:
         windows, label = windows_of(corpus, packing, window), corpus.tape.label
@@ -124,6 +126,23 @@ def test_the_curve_is_the_audit_at_each_window():
 def test_random_windows_take_a_few_runs_a_span_at_any_window(window):
     corpus = make_corpus([{"text": "." * 10**5, "label": "a", "evidence": [500, 900]}] * 20)
     assert sum(len(runs.span) for runs in Packer(corpus).pack("random", window).runs()) <= 9 * 20
+
+
+@pytest.mark.parametrize("packing", ["chunks", "whole"])
+def test_long_overlapping_spans_take_a_few_runs_each_and_lose_nothing(packing, monkeypatch):
+    rng, spans = np.random.default_rng(0), []
+    for start in rng.integers(15_000, size=400).tolist():
+        end = start + int(rng.integers(2, 5000 if len(spans) < 40 else 15))
+        evidence = sorted(rng.choice(np.arange(start, end + 1), 2, replace=False).tolist())
+        spans.append(
+            {"start": start, "end": end, "label": "long" if len(spans) < 40 else "short", "evidence": evidence}
+        )
+    corpus = make_corpus([{"text": "." * 20_000, "spans": spans}])
+    packed = Packer(corpus).pack(packing, 16)
+    assert np.bincount(np.concatenate([runs.span for runs in packed.runs()])).max() <= 18
+    grouped = tally(corpus, packed).figures(0)
+    monkeypatch.setattr(packings, "_MANY", 10**9)
+    assert grouped == {name: pytest.approx(value) for name, value in tally(corpus, packed).figures(0).items()}
 
 
 def test_the_recommendation_follows_the_lengths():

@@ -1,7 +1,10 @@
 """Files as people save them give the same rows, or a message that names the cause."""
 
 import csv
+import gzip
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,7 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uws_crop.filtering.rows import read_rows
+from uws_crop.filtering.config import Filter
+from uws_crop.filtering.rows import open_data, read_rows
 from uws_crop.lab.errors import InputError
 
 TEXTS = ["one, two; three", 'she said "no"\nand left', "NA"]
@@ -28,7 +32,9 @@ SAME = {
     "spaces.csv": 'id, text\n007, "one, two; three"\n8, "she said ""no""\nand left"\n9, NA\n',
     "empty rows.csv": "\n" + PLAIN.replace("\n9", "\n,\n\n9") + ",\n",
     "empty columns.csv": 'id,text,,\n007,"one, two; three",,\n8,"she said ""no""\nand left",,\n9,NA,,\n',
-    "joined.csv": PLAIN.replace("\n9", "\nid,text\n9"),
+    "quoted.tsv": '"id"\t"text"\n7\t"one, two; three"\n8\t"she said ""no""\nand left"\n9\t"NA"\n',
+    "details.csv": "# Exported: today\n# Source: here\n" + PLAIN,
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
     "plain.jsonl": JSON,
     "windows.jsonl": "\ufeff" + JSON.replace("}\n", "}\r\n\r\n"),
 }
@@ -47,15 +53,27 @@ def test_the_same_texts(tmp_path, name):
         ("a.csv", b'id,text\n1,ok\n2,"open\n3,next\n', "line 3 is not valid CSV"),
         ("a.csv", b"text,text\n1,2\n", "two columns named `text`"),
         ("a.csv", b"id,body\n1,a\n", "no column `text`; it has `id`, `body`. Set `text_column`"),
-        ("a.csv", b"id,text\n1,caf\xe9\n", "line 2 is not UTF-8"),
+        ("a.csv", "id,text\n1,Привет, как дела у вас\n".encode("cp1251"), "line 2 is not UTF-8"),
+        ("a.csv", b"id,text\n1,caf\xc3\xa9\n2,caf\xe9\n", "line 3 is not UTF-8"),
+        ("a.jsonl", b'{"text": "caf\xe9"}', "line 1 is not UTF-8"),
+        ("a.csv", b"id,text\n1,a\nid,text\n2,b\n", "line 3 repeats the header"),
+        ("a.csv", b"body,kind\nHello,text\nBye,text\n", "no column `text`; it has `body`, `kind`"),
+        ("a.csv", b"body\nHello\ntext\nBye\n", "no column `text`; it has `body`"),
+        ("a.csv", b"text\nDear Sir,\n", "line 2 has 2 cells"),
+        ("a.tsv", b'text\tid\n"Good.\t1\nDull.\t2\nGo."\t3\n', "line 2 opens a quotation that closes on line 4"),
+        ("a.csv.gz", gzip.compress(PLAIN.encode())[:-12], "Cannot read"),
+        ("a.json", b'[{"text": "a"}, {"text": "b', "not one JSON array"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "not one JSON array"),
+        ("a.json", b'{"rows": [{"text": "a"}]}', "no column `text`; it has `rows`"),
         ("a.csv", b"id,text\n", "no rows"),
         ("a.jsonl", b"", "no rows"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not JSON"),
-        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.json", b'[{"text": "a"}, "b"]', "row 1 is not a JSON object"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 has no `text`"),
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "Name the one you mean"),
         ("a.parquet", b"PAR1 cut short", "Cannot read"),
-        ("a.xlsx", b"", r"must be one \.jsonl"),
+        ("a.xlsx", b"", "Cannot read"),
+        ("a.xls", b"", r"must be a file that ends in \.jsonl"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
@@ -98,4 +116,42 @@ def test_no_cell_of_a_kept_csv_file_is_a_formula(tmp_path):
     kept = read_rows(tmp_path / "kept.csv", ["text"])
     assert kept.names == ["'=name", "text"]
     assert kept.column("text", "") == [f"'{text}" for text in formulas] + plain
-    assert read_rows(tmp_path / "kept.jsonl").records == rows.records
+    assert read_rows(tmp_path / "kept.jsonl").records == list(rows.records)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("suffix", "content"), [(".csv", "text;n\r\nCafé €3;1,5\r\n"), (".txt", 'text\tn\r\nA 5" crêpe\t1\r\n')]
+)
+def test_keeping_every_row_of_a_spreadsheet_gives_the_same_bytes(tmp_path, encoding, suffix, content):
+    source, kept = tmp_path / f"in{suffix}", tmp_path / f"kept{suffix}"
+    source.write_bytes(content.encode(encoding))
+    read_rows(source, ["text"]).write([0], kept, numbered=False)
+    assert kept.read_bytes() == source.read_bytes()
+
+
+def test_an_array_is_kept_as_an_array(tmp_path):
+    (tmp_path / "in.json").write_text(SAME["array.json"])
+    read_rows(tmp_path / "in.json").write([0, 2], tmp_path / "kept.json", numbered=False)
+    assert json.loads((tmp_path / "kept.json").read_text()) == [{"text": TEXTS[0]}, {"text": TEXTS[2]}]
+
+
+def test_shards_are_kept_as_one_file_with_their_schema(tmp_path):
+    (tmp_path / "data").mkdir()
+    for part, note in enumerate([None, "late"]):
+        table = pa.table({"text": [TEXTS[part]], "note": [note]}).replace_schema_metadata({"made": "today"})
+        pq.write_table(table, tmp_path / f"data/part-{part}.parquet")
+    rows = read_rows(tmp_path / "data")
+    rows.write([0, 1], kept := tmp_path / f"kept{rows.file.suffix}", numbered=False)
+    assert pq.read_table(kept).to_pydict() == {"text": TEXTS[:2], "note": [None, "late"]}
+    assert pq.read_schema(kept).metadata == {b"made": b"today"}
+
+
+def test_columns_are_checked_from_the_first_row_and_without_torch(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "text": "b"}\nnever read')
+    config = Filter(data=tmp_path / "a.jsonl", model="unused", basis="unused")
+    assert open_data(config).suffix == ".jsonl"
+    with pytest.raises(InputError, match="Set `completion_column`"):
+        open_data(config.but(loss="completion"))
+    code = "import sys, uws_crop.filtering.rows, uws_crop.corpus; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -101,6 +101,12 @@ def test_numbers_classification(task_for, columns):
         task_for([*records, dict.fromkeys(records[0])], **options)
 
 
+def test_a_row_with_no_label_has_nothing_to_score(task_for):
+    records = [{"x": [1, 2, 3], "label": label} for label in (2, -1, None)]
+    task, _ = task_for(records, model="torch.nn:PReLU", loss="classification", feature_columns="x")
+    assert list(task.status) == ["whole", "unlabelled", "unlabelled"]
+
+
 def test_an_adapter_is_merged_into_its_base(task_for, gpt2, tmp_path):
     lora = peft.LoraConfig(
         r=2, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, task_type="CAUSAL_LM"

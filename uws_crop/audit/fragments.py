@@ -54,6 +54,6 @@ def fragments(corpus: Corpus, packed: Packed, most: int = 3) -> list[dict[str, A
         for kind in range(1, len(CUTS)):
             own = np.flatnonzero(cut == kind)
             own = own[np.argsort(time[own])[:most]]
-            columns = time[own], runs.span[own], runs.begin[own] + shift[own], runs.end[own] + shift[own]
+            columns = time[own], runs.span[own], *runs.window_at(runs.first[own] + shift[own])
             leaders[kind] = sorted([*leaders[kind], *zip(*(each.tolist() for each in columns), strict=True)])[:most]
     return [_fragment(corpus, *run[1:], name) for name, own in zip(CUTS, leaders, strict=True) for run in own]

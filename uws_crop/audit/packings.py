@@ -21,16 +21,18 @@ from ..tape import Tape
 
 # %% ../../nbs/lib/audit/packings.ipynb #81e5bb23
 class Runs(NamedTuple):
-    """One entry a run: `size` windows, the first from `begin` to `end` and each of the others one token later."""
+    """One entry a run: `size` windows in a row, from the one numbered `first`."""
 
     span: np.ndarray
-    begin: np.ndarray
-    end: np.ndarray
+    first: np.ndarray
     size: np.ndarray
+    begin: np.ndarray  # of the mean window, so it may be a fraction
+    end: np.ndarray
+    window_at: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from numbers to where they begin and end
 
     def view(self, tape: Tape, window: int) -> View:
-        """The mean view of each run. Its positions may be halves."""
-        origin, length = tape.start[self.span] - (self.size - 1) / 2, tape.length[self.span]
+        """The mean view of each run."""
+        origin, length = tape.start[self.span], tape.length[self.span]
         evidence = None if tape.evidence is None else tape.evidence.take(self.span, 0)
         return View(
             np.maximum(self.begin - origin, 0), np.minimum(self.end - origin, length) - 1, length, window, evidence
@@ -65,20 +67,55 @@ def _sliding(tape: Tape, spans: np.ndarray, window: int) -> Iterator[Runs]:
         low = np.maximum(start + 1 - window, 0)
         high = np.minimum(start + length, max(len(tape.tokens) - window, 0) + 1)
         begins = np.sort(np.clip(start + np.stack(np.broadcast_arrays(*edges)), low, high), 0)
-        counts = np.diff(begins, axis=0)
-        real = counts > 0
-        yield Runs(np.broadcast_to(span, real.shape)[real], begins[:-1][real], begins[:-1][real] + window, counts[real])
+        span, first, size = _between(span, begins)
+        middle = first + (size - 1) / 2
+        yield Runs(span, first, size, middle, middle + window, lambda number: (number, number + window))
 
 
-def _listed(tape: Tape, spans: np.ndarray, begin: np.ndarray, end: np.ndarray) -> Iterator[Runs]:
-    """Windows that do not overlap: each visit is a run of one."""
+def _between(span: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The span, first window and size of each run, from sorted edges [edge, span]."""
+    sizes = np.diff(edges, axis=0)
+    real = sizes > 0
+    return np.broadcast_to(span, real.shape)[real], edges[:-1][real], sizes[real]
+
+# %% ../../nbs/lib/audit/packings.ipynb #c7d00e45
+_MANY = 8  # visits
+
+
+def _fixed(tape: Tape, spans: np.ndarray, begin: np.ndarray, end: np.ndarray, window: int) -> Iterator[Runs]:
     first, stop = np.searchsorted(end, tape.start[spans], "right"), np.searchsorted(begin, tape.end[spans])
+    many = stop - first > _MANY
+    yield from _listed(spans[~many], first[~many], stop[~many], begin, end)
+    if many.any():
+        wide = end - begin >= window / 2
+        for alike in wide, ~wide:
+            yield from _grouped(tape, spans[many], begin[alike], end[alike])
+
+
+def _listed(
+    spans: np.ndarray, first: np.ndarray, stop: np.ndarray, begin: np.ndarray, end: np.ndarray
+) -> Iterator[Runs]:
     edges = np.append(0, np.cumsum(stop - first))
     for at in range(0, edges[-1], _BLOCK):
         visit = np.arange(at, min(at + _BLOCK, edges[-1]))
         which = np.searchsorted(edges, visit, "right") - 1
         place = first[which] + visit - edges[which]
-        yield Runs(spans[which], begin[place], end[place], np.ones(len(visit), int))
+        yield Runs(spans[which], place, np.ones_like(place), begin[place], end[place], lambda at: (begin[at], end[at]))
+
+
+def _grouped(tape: Tape, spans: np.ndarray, begin: np.ndarray, end: np.ndarray) -> Iterator[Runs]:
+    """The window over a span's first, middle or last token, or over an end of its evidence, is a run of its own."""
+    begins, widths = (np.append(0, np.cumsum(each)) for each in (begin, end - begin))
+    for at in range(0, len(spans), _BLOCK // 8):
+        span = spans[at : at + _BLOCK // 8]
+        length = tape.length[span]
+        marks = [0 * length, length // 2, length - 1, *(() if tape.evidence is None else tape.evidence[span].T)]
+        tokens = tape.start[span] + np.stack(marks)
+        edges = np.concatenate([np.searchsorted(end, tokens, "right"), np.searchsorted(begin, tokens, "right")])
+        span, first, size = _between(span, np.sort(edges, 0))
+        middle = (begins[first + size] - begins[first]) // size  # whole, so that no rounding changes the width
+        width = (widths[first + size] - widths[first]) / size
+        yield Runs(span, first, size, middle, middle + width, lambda at: (begin[at], end[at]))
 
 # %% ../../nbs/lib/audit/packings.ipynb #695618da
 def _chunks(corpus: Corpus, window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -130,5 +167,5 @@ class Packer:
         begin, end = _FIXED[packing](self.corpus, window)
         reach = end[np.searchsorted(begin, tape.start, "right") - 1]
         copies, held = self._copies(tape.end <= reach) * (tape.start < reach), int((end - begin).sum())
-        runs = partial(_listed, tape, np.flatnonzero(copies), begin, end)
+        runs = partial(_fixed, tape, np.flatnonzero(copies), begin, end, window)
         return Packed(window, len(begin), 1 - held / (len(begin) * window), 1 - held / size, copies, runs)

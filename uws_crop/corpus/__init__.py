@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from .documents import Columns, Span, read_document
+from .shapes import OTHER_NAMES
 from .tokenizers import Tokenizer, find_tokenizer
 from ..lab.config import refuse_unknown
 from ..lab.errors import InputError
@@ -123,11 +124,20 @@ def _encode_all(batches: Iterable[list[_Document]], tokenizer: Tokenizer, separa
     return _Part(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def _labelled(part: _Part) -> _Part:
+    """Without the spans labelled −1, which means no label, unless the labels are signs: −1, 1 and perhaps 0."""
+    names = set(part.names)
+    if "-1" not in names or names - {"0"} in ({"-1", "1"}, {"-1", "+1"}):
+        return part
+    kept = part.names != "-1"
+    return part._replace(names=part.names[kept], has_evidence=part.has_evidence[kept], ranges=part.ranges[kept])
+
+
 def _assemble(
     rows: Iterable[tuple[int, Any]], where: Callable[[int], str], tokenizer: Any, separate: bool, columns: Columns
 ) -> Corpus:
     tokenizer = find_tokenizer(tokenizer)
-    found = _encode_all(_batches(rows, where, columns, tokenizer), tokenizer, separate)
+    found = _labelled(_encode_all(_batches(rows, where, columns, tokenizer), tokenizer, separate))
     start, end, opens, closes = found.ranges.reshape(-1, 4).T
     length, known = end - start, found.has_evidence
     first = np.where(known, np.clip(opens - start, 0, length - 1), 0)
@@ -154,14 +164,14 @@ def make_corpus(
 
 def open_corpus(path: str | Path, columns: Columns) -> RowFile:
     """The file of a corpus, if its first row is a document. Nothing more is read yet."""
-    file = RowFile(Path(path).expanduser(), "corpus", columns.names[:3])
-    next(_batches(islice(file, 1), file.where, columns, find_tokenizer(None)))
+    file = RowFile(Path(path).expanduser(), "corpus", [*columns.names[:3], *OTHER_NAMES["text"]])
+    next(_batches(islice(file.named(), 1), file.where, columns, find_tokenizer(None)))
     return file
 
 
 def read_corpus(path: str | Path, tokenizer: Any = None, separate: bool = True, **columns: str) -> Corpus:
-    """`make_corpus` of the rows of a JSON Lines, CSV or Parquet file. A bad row is named by its line."""
+    """`make_corpus` of the rows of a file, or of a folder of shards. A bad row is named by its line."""
     own = Columns(**columns)
     file = open_corpus(path, own)
     require_memory(10 * file.size, f"Reading {path}", "Use a sample of its rows.")
-    return _assemble(file, file.where, tokenizer, separate, own)
+    return _assemble(file.named(), file.where, tokenizer, separate, own)

@@ -9,15 +9,16 @@ __all__ = ['Span', 'Columns', 'read_document']
 import ast
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
 from typing import Any
 
+from .shapes import LABEL_STUDIO, OTHER_NAMES, TAG, from_label_studio, from_tags
 from ..lab.config import Config
 from ..lab.errors import InputError
-from ..lab.reading.rows import as_text, find_column, quoted
+from ..lab.reading.columns import as_text, find_column, is_rejected, quoted
 
 # %% ../../nbs/lib/corpus/documents.ipynb #e46693b1
 class Columns(Config):
@@ -40,13 +41,29 @@ class Columns(Config):
 Span = tuple[str, int, int, int, int]
 
 
-@lru_cache(256)
-def _keys(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
-    """The key for each column, or `None`. Nearly every row has the same names."""
+def _find(candidates: Iterable[str], names: tuple[str, ...]) -> Any:
     try:
-        return tuple(find_column(column, names) for column in columns)
+        return next(filter(None, (find_column(candidate, names) for candidate in candidates)), None)
     except InputError as error:
         raise InputError(f"is ambiguous. {error}") from None
+
+
+@lru_cache(256)
+def _span_keys(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """The key of a span for each column, or `None`. Nearly every span has the same names."""
+    usual = Columns().names
+    return tuple(
+        _find([own, name, *OTHER_NAMES.get(name, ())], names) for own, name in zip(columns, usual, strict=True)
+    )
+
+
+@lru_cache(256)
+def _row_keys(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """The same for a row. Other names stand in only for the usual ones, so a misspelt column is not passed over."""
+    text, listed, label, *rest = (_find([column], names) for column in columns)
+    if listed is None and label is None and columns[1:3] == ("spans", "label"):
+        listed, label = _find(OTHER_NAMES["spans"], names), _find(OTHER_NAMES["label"], names)
+    return text or _find(OTHER_NAMES.get(columns[0], ()), names), listed, None if label == listed else label, *rest
 
 # %% ../../nbs/lib/corpus/documents.ipynb #59c4f7de
 def _absent(value: Any) -> bool:
@@ -101,50 +118,107 @@ def _evidence(value: Any, low: int, high: int, columns: Columns) -> tuple[int, i
     if (value := _parsed(value, columns.evidence_column)) is None:
         return 0, 0
     if isinstance(value, dict):
-        value = [value.get(key) for key in _keys(columns.names, tuple(value))[3:5]]
+        value = [value.get(key) for key in _span_keys(columns.names, tuple(value))[3:5]]
     if not isinstance(value, (list, tuple)) or len(value) != 2:
         raise InputError(f"has {reprlib.repr(value)} in `{columns.evidence_column}`. Give [start, end], or null.")
     return _range(value[0], value[1], low, high, "evidence", "its span")
 
 # %% ../../nbs/lib/corpus/documents.ipynb #dff9793c
-def _span(item: Any, text: str, columns: Columns) -> Span:
+def _spans(item: Any, text: str, columns: Columns) -> list[Span]:
+    """One span for each of the item's labels."""
     if isinstance(item, (list, tuple)) and len(item) == 3:
         item = dict(zip((columns.start_column, columns.end_column, columns.label_column), item, strict=True))
     if not isinstance(item, dict):
         raise InputError(f"has the span {reprlib.repr(item)}. Write {{start, end, label}} or [start, end, label].")
-    copy, _, label, start, end, evidence = _keys(columns.names, tuple(item))
-    if start is None or end is None or not (name := _label(item.get(label), columns.label_column)):
+    if "answer" in item and is_rejected(item["answer"]):
+        return []
+    copy, _, label, start, end, evidence = _span_keys(columns.names, tuple(item))
+    labels = item.get(label)
+    names = [_label(each, label) for each in labels] if isinstance(labels, list) else [_label(labels, label)]
+    if start is None or end is None or not (names and all(names)):
         raise InputError(
             f"has the span {reprlib.repr(item)}, which needs {quoted(columns.names[2:5])}. "
             "Add them, or set `label_column`, `start_column` and `end_column`."
         )
     start, end = _range(item[start], item[end], 0, len(text), "a span", "the text")
-    if isinstance(own := item.get(copy), str) and own is not text and own.split() != text[start:end].split():
+    if isinstance(own := item.get(copy), str) and own is not text and _words(own) != _words(text[start:end]):
         raise InputError(
             f"has a span whose own text is {reprlib.repr(own)}, but characters {start} to {end} are "
             f"{reprlib.repr(text[start:end])}. Count characters as Python does: one for an emoji, two for CRLF."
         )
-    return name, start, end, *_evidence(item.get(evidence), start, end, columns)
+    opens, closes = _evidence(item.get(evidence), start, end, columns)
+    return [(name, start, end, opens, closes) for name in names]
 
-# %% ../../nbs/lib/corpus/documents.ipynb #81b8174c
+
+def _words(text: str) -> list[str]:
+    return text.replace("\\n", " ").split()  # Label Studio spells out a line break
+
+# %% ../../nbs/lib/corpus/documents.ipynb #a1783db2
+def _list_in(label: Any) -> Any:
+    """The list that a label holds, or `None`. A label such as `[PAD]` is only a name."""
+    if isinstance(label, str) and label[:1] in ("[", "{"):
+        with suppress(InputError):
+            label = _parsed(label, "label")
+    if isinstance(label, dict):
+        label = label.get("choices")  # Label Studio
+    return label if isinstance(label, (list, tuple)) else None
+
+
+def _listed(items: Iterable[Any], text: str, columns: Columns) -> list[Span]:
+    spans: list[Span] = []
+    for item in items:
+        if isinstance(item, (dict, list, tuple)):
+            spans += _spans(item, text, columns)
+        elif isinstance(item, str) and item.strip() and not (item == "O" or item.startswith(("B-", "I-"))):
+            spans.append((_tidy(item), 0, 0, 0, 0))
+        else:
+            raise InputError(f"has {reprlib.repr(item)} in a list of labels. Give names, or tags beside `tokens`.")
+    return spans
+
+
+def _is_tag(item: Any) -> bool:
+    return isinstance(item, int) or (isinstance(item, str) and bool(TAG.fullmatch(item)))
+
+
+def _tagged(row: Mapping[str, Any], key: str, tags: Any) -> tuple[str, list[Any]]:
+    """The tokens are in the text's column, or beside it."""
+    own = "tokens" not in row or key == "tokens" or not isinstance(row[key], str)
+    tokens = _list_in(row[key if own else "tokens"])
+    if tokens is None:
+        raise InputError(f"has tags, and no list of tokens in `{key}`. Add one, or set `text_column`.")
+    return from_tags(tokens, tags, None if own else as_text(row[key], key))
+
+# %% ../../nbs/lib/corpus/documents.ipynb #7c559c0a
 def read_document(row: Any, columns: Columns) -> tuple[str, list[Span], bool]:
     """A row's text and spans, and whether the row is itself a span: its label has a start and an end beside it."""
     if not isinstance(row, (dict, Mapping)):
         raise InputError(f"is a {type(row).__name__}. Give a dict with `text`, and `label` or `spans`.")
-    text, listed, label, start, end, evidence = _keys(columns.names, tuple(row))
-    if text is None:
+    if "annotations" in row and row.keys() >= LABEL_STUDIO and isinstance(row["data"], dict):
+        row = from_label_studio(row, columns.label_column, columns.spans_column)
+    key, listed, label, start, end, evidence = _row_keys(columns.names, tuple(row))
+    if key is None:
         raise InputError(f"has no `{columns.text_column}`; it has {quoted(row)}. Add it, or set `text_column`.")
+    if is_rejected(answer := row.get("answer")) or (answer == "accept" and listed is None and label is None):
+        return as_text(row[key], key), [], False
     if listed is None and label is None:
         raise InputError(
             f"has neither `{columns.label_column}` nor `{columns.spans_column}`; it has {quoted(row)}. "
             "Add one, with null if the text has no label, or set `label_column` or `spans_column`."
         )
-    text, items = as_text(row[text], text), _parsed(row.get(listed), listed)
+    items, labels = _parsed(row.get(listed), listed), _list_in(row.get(label))
     if items is not None and not isinstance(items, (list, tuple)):
         raise InputError(f"has {reprlib.repr(items)} in `{listed}`. Give a list of spans.")
-    spans = [_span(item, text, columns) for item in items or ()]
+    if items and _is_tag(items[0]):
+        text, items = _tagged(row, key, items)
+    elif labels and _is_tag(labels[0]) and ("tokens" in row or _list_in(row[key])):
+        text, labels = _tagged(row, key, labels)
+    else:
+        text = "" if isinstance(row[key], list) and not row[key] else as_text(row[key], key)
+    spans = [span for item in items or () for span in _spans(item, text, columns)]
+    if labels is not None:
+        return text, spans + _listed(labels, text, columns), False
     if not (name := _label(row.get(label), label)):
         return text, spans, False
     if _absent(row.get(start)) and _absent(row.get(end)):
         return text, [*spans, (name, 0, 0, *_evidence(row.get(evidence), 0, len(text), columns))], False
-    return text, [*spans, _span(dict(row), text, columns)], True
+    return text, spans + _spans({**row, key: text}, text, columns), True

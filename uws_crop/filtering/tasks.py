@@ -8,10 +8,8 @@ __all__ = ['Task', 'make_task']
 # %% ../../nbs/lib/filtering/tasks.ipynb #59c237be
 import hashlib
 import inspect
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +18,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .classes import classes_in
 from .config import Filter
+from .features import features_in
 from .models import load_encoder
 from .rows import Rows
 from .rows import wanted_columns as wanted_columns
 from .tokens import Tokens, scorable, texts_in, tokenize
 from ..lab.config import load_function
 from ..lab.errors import InputError
+from ..lab.reading.columns import with_names
 from ..subspace.gradients.batches import copied
-from ..subspace.sources.names import listed
 
 # %% ../../nbs/lib/filtering/tasks.ipynb #4ba5d485
 @dataclass(frozen=True)
@@ -39,13 +39,16 @@ class Task:
     digest: str
     shown: Callable[[int], str]  # a row, for a reader
     lengths: np.ndarray  # in tokens, or characters for a loss of the user's own; NaN if rows have no length
-    status: np.ndarray  # "whole", "truncated", or for a row with nothing to score "empty" or "cut to nothing"
+    status: np.ndarray  # "whole", "truncated", or with nothing to score "empty", "cut to nothing" or "unlabelled"
     widths: np.ndarray  # tokens that a row takes in a batch
     classes: np.ndarray | None = None
 
 
 def _digest(*parts: bytes | np.ndarray) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(bytes(part)).digest() for part in parts)).hexdigest()
+    digests = (
+        hashlib.sha256(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else part) for part in parts
+    )
+    return hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()
 
 
 def _logits(model: Any, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -92,62 +95,20 @@ def _language(config: Filter, rows: Rows, model: nn.Module) -> Task:
     return Task(loss_fn, digest, shown, tokens.lengths, status, tokens.widths)
 
 # %% ../../nbs/lib/filtering/tasks.ipynb #d21d9033
-def _classes(config: Filter, rows: Rows, model: nn.Module, logits: Tensor) -> np.ndarray:
+def _class_count(logits: Tensor) -> int:
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise InputError(
             f"`loss = classification` needs logits [batch, class] for two classes or more, not {list(logits.shape)}. "
             "Check `model`, or give your own `loss` as module:function."
         )
-    names = getattr(getattr(model, "config", None), "label2id", None) or {}
-    known = {spelling: n for n in range(logits.shape[1]) for spelling in (f"{n}", f"{n}.0")}
-    known |= {"false": 0, "true": 1} if logits.shape[1] == 2 else {}
-    named = {str(name).casefold(): number for name, number in names.items()}
-    labels = [str(label).strip().casefold() for label in rows.column(config.label_column, "label_column")]
-    if all(label in named for label in labels):  # names such as "1" to "5" need not be their own numbers
-        known = named
-    for row, label in enumerate(labels):
-        if label not in known and label not in named:
-            raise InputError(
-                f"{rows.where(row)} has the label {label!r}. The model's classes are 0 to {logits.shape[1] - 1}"
-                + (f", or by name {listed(names, 12)}." if names else ".")
-            )
-    return np.array([known.get(label, named.get(label)) for label in labels])
+    return logits.shape[1]
 
 
-def _features(config: Filter, rows: Rows) -> np.ndarray:
-    taken = {rows.find(name) for name in (config.label_column, config.id_column or "id")}
-    free = [name for name in rows.names if name not in taken and name.strip()]
-    columns = []
-    for pattern in config.feature_columns or ():
-        names = [] if rows.find(pattern) else [name for name in free if fnmatchcase(name.lower(), pattern.lower())]
-        columns += [_numbers(rows, name) for name in names or [pattern]]
-    if len(columns) == 1 and columns[0].ndim > 1:
-        return columns[0]
-    return np.hstack([column.reshape(len(rows), -1) for column in columns])
-
-
-def _numbers(rows: Rows, name: str) -> np.ndarray:
-    values, numbers = rows.column(name, "feature_columns"), []
-    for row, value in enumerate(values):
-        try:
-            numbers.append(
-                np.array(json.loads(value) if str(value).startswith("[") and rows.file.separator else value, float)
-            )
-            usable = numbers[-1].shape == numbers[0].shape and np.isfinite(numbers[-1]).all()
-        except (TypeError, ValueError):
-            usable = False
-        if not usable:
-            raise InputError(
-                f"{rows.where(row)} has {value!r:.40} in `{name}`. A feature is a finite number, such as 1234.5, "
-                "or a list of them, as long in every row."
-            )
-    return np.stack(numbers)
-
-# %% ../../nbs/lib/filtering/tasks.ipynb #76dc59eb
 def _classification(config: Filter, rows: Rows, model: Any) -> Task:
     inputs: Callable[[list[int]], Sequence[Tensor]]
     if config.feature_columns:
-        features, dtype = _features(config, rows), next(model.parameters()).dtype
+        dtype = next(model.parameters()).dtype
+        features = features_in(rows, config, np.float64 if dtype == torch.float64 else np.float32)
         texts, content, (lengths, status, widths) = None, [features], _unmeasured(rows)
 
         def inputs(batch: list[int]) -> Sequence[Tensor]:
@@ -160,14 +121,17 @@ def _classification(config: Filter, rows: Rows, model: Any) -> Task:
         inputs, content, lengths, widths = tokens.batch, [tokens.ids, tokens.lengths], tokens.lengths, tokens.widths
         status = tokens.status(scorable=lengths > 0, empty=[not text.strip() for text in texts])
     with torch.no_grad():
-        classes = _classes(config, rows, model, _logits(model, *inputs([int(widths.argmax())])))
+        count = _class_count(_logits(model, *inputs([int(widths.argmax())])))
+    classes = classes_in(rows, config, count, getattr(getattr(model, "config", None), "label2id", None) or {})
+    status = np.where(classes < 0, "unlabelled", status)
 
     def loss_fn(model: Any, batch: list[int]) -> Tensor:
         logits = _logits(model, *inputs(batch))
         return F.cross_entropy(logits, torch.from_numpy(classes[batch]).to(logits.device), reduction="none")
 
     def shown(row: int) -> str:
-        return f"[{rows.records[row][label]}] {texts[row] if texts else features[row].ravel()[:12].tolist()}"
+        name = with_names(rows.records[row], rows.file.features)[label]
+        return f"[{name}] {texts[row] if texts else features[row].ravel()[:12].tolist()}"
 
     label = str(rows.find(config.label_column))
     return Task(loss_fn, _digest(classes, *content), shown, lengths, status, widths, classes)
