@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uws_crop.filtering.config import Filter
 from uws_crop.filtering.models import scored_model
-from uws_crop.filtering.rows import read_rows
-from uws_crop.filtering.tasks import make_task, wanted_columns
+from uws_crop.filtering.rows import read_rows, wanted_columns
+from uws_crop.filtering.tasks import make_task
 from uws_crop.lab.errors import InputError
 
 WORDS = {word: n for n, word in enumerate(["?", "<s>", "</s>", *"abcdef"])}

@@ -143,7 +143,8 @@ def _assemble(
     first = np.where(known, np.clip(opens - start, 0, length - 1), 0)
     last = np.where(known, np.clip(closes - start - 1, first, length - 1), length - 1)
     label, names = pd.factorize(found.names, sort=True)
-    tape = Tape(found.tokens, start.copy(), length, label, np.stack([first, last], 1) if known.any() else None)
+    evidence = np.stack([first, last], 1) if known.any() else None
+    tape = Tape(found.tokens, start.copy(), length, label, evidence, tuple(names))
     return Corpus(
         tape, tuple(names), np.append(0, found.sizes.cumsum()), found.lines, known, found.tokenless, tokenizer
     )

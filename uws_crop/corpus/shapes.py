@@ -31,7 +31,7 @@ _NOT_LABELS = "relation", "textarea", "rating", "number"
 
 def _results(annotation: Any) -> list[Any]:
     """Each span and each label of the whole text."""
-    found = []
+    found: list[Any] = []
     for result in annotation["result"]:
         if (kind := result["type"]) in ("labels", "choices"):
             value = result["value"]

@@ -36,8 +36,8 @@ def _write_csv(records: Iterable[Row], names: list[str], dialect: Dialect, path:
     formulas = 0
     with replacing(path) as scratch, scratch.open("w", encoding=dialect.encoding, newline="") as file:
         writer = csv.writer(file, delimiter=dialect.separator, quotechar=dialect.quote)
-        for values in chain([names], ([record.get(name) for name in names] for record in records)):
-            cells = ["" if value is None else str(value) for value in values]
+        for record in chain([{name: name for name in names}], records):
+            cells = ["" if (value := record.get(name)) is None else str(value) for name in names]
             safe = [f"'{cell}" if _FORMULA.match(cell) else cell for cell in cells]
             formulas += sum(map(str.__ne__, cells, safe))
             writer.writerow(safe)

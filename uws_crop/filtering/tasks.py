@@ -23,7 +23,6 @@ from .config import Filter
 from .features import features_in
 from .models import load_encoder
 from .rows import Rows
-from .rows import wanted_columns as wanted_columns
 from .tokens import Tokens, scorable, texts_in, tokenize
 from ..lab.config import load_function
 from ..lab.errors import InputError

@@ -148,7 +148,7 @@ class Delimited(Shard):
 
 # %% ../../../nbs/lib/lab/reading/formats.ipynb #7a0acab0
 def _value(computed: Any, written: Any) -> Any:
-    from openpyxl.utils.escape import unescape
+    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
     # pandas stores a text that starts with = as a formula, which has never been computed.
     value = written.value if computed.value is None and computed.data_type == "n" else computed.value
@@ -174,7 +174,7 @@ class Workbook(Shard):
         self.suffix = ".csv"
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
-        import openpyxl  # slow to import, and seldom needed
+        import openpyxl  # type: ignore[import-untyped]  # slow to import, and seldom needed
 
         with open_bytes(self.path) as file:
             try:

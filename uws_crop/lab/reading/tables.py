@@ -82,11 +82,11 @@ def find_dialect(path: Path, wanted: Collection[str]) -> tuple[Dialect, int]:
         top = ["" if re.match(r'"?sep=.\W*$', line) else line for line in islice(file, TOP)] or [""]  # Excel's hint
     candidates = []
     for separator in ",;\t|" if format_of(path) == ".csv" else "\t,;|":
-        cells = [next(Dialect(separator=separator, spaced=True).reader([line]), []) for line in top]
+        cells: list[list[str]] = [next(Dialect(separator=separator, spaced=True).reader([line]), []) for line in top]
         above, named = find_header(cells, wanted)
         candidates.append(((named > 0, -above, named, len(cells[above])), separator, above))
     _, separator, above = max(candidates, key=lambda candidate: candidate[0])
-    header = next(Dialect(separator=separator).reader([top[above]]), [])
+    header: list[str] = next(Dialect(separator=separator).reader([top[above]]), [])
     spaced = separator != "\t" and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     with open_text(path, encoding) as file:
         unquoted = separator == "\t" and _is_unquoted(islice(file, above, None))
@@ -109,7 +109,7 @@ def read_cells(path: Path, dialect: Dialect, above: int) -> Iterator[tuple[int, 
     with open_text(path, dialect.encoding) as file:
         reader = dialect.reader(islice(file, above, None), strict=True)
         try:
-            header = next(reader, [])
+            header: list[str] = next(reader, [])
             yield start, (names := column_names(header, f"{path}, line {start}"))
             start, width, tabs = above + reader.line_num + 1, len(names), dialect.separator == "\t"
             for cells in reader:
