@@ -9,13 +9,14 @@ __all__ = ['texts_in', 'Tokens', 'scorable', 'tokenize']
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .models import Encoder
+from .models import Encoder, text_config
 from .rows import Rows
 from ..lab.errors import InputError
 from ..lab.reading.rows import as_text
@@ -71,25 +72,82 @@ def scorable(status: Any) -> np.ndarray:
     return np.isin(status, ["whole", "truncated"])
 
 # %% ../../nbs/lib/filtering/tokens.ipynb #43a9a697
+@dataclass(frozen=True)
+class _Framed:
+    opening: list[int]
+    body: list[int]
+    closing: list[int]
+
+    @property
+    def ids(self) -> list[int]:
+        if self.opening and self.body[: len(self.opening)] == self.opening:
+            return self.body
+        closed = self.closing and self.body[-len(self.closing) :] == self.closing
+        return self.opening + self.body + ([] if closed else self.closing)
+
+
+def _framed(texts: list[str], tokenizer: Encoder) -> list[_Framed]:
+    frame, *encoded = tokenizer.encode(["", *texts])
+    cuts = [(frame[:cut], frame[cut:]) for cut in (1, *range(len(frame) + 1))]  # most frames open with one token
+
+    def split(ids: list[int]) -> _Framed:
+        for opening, closing in cuts:
+            body = ids[len(opening) : len(ids) - len(closing)]
+            if opening + body + closing == ids:
+                return _Framed(opening, body, closing)
+        return _Framed([], ids, [])
+
+    return list(map(split, encoded))
+
+# %% ../../nbs/lib/filtering/tokens.ipynb #98e0ba28
+def _pairs(prompts: list[str], completions: list[str], tokenizer: Encoder) -> list[tuple[_Framed, int]]:
+    """Each prompt with its completion, and where the completion starts."""
+    firsts, seconds = _framed(prompts, tokenizer), _framed(completions, tokenizer)
+    rows = [_Framed(b.opening, a.body + b.body, b.closing) for a, b in zip(firsts, seconds, strict=True)]
+    if tokenizer.joins:
+        joined = _framed([a + b for a, b in zip(prompts, completions, strict=True)], tokenizer)
+        rows = [min(pair, key=lambda row: row.body.count(tokenizer.unknown)) for pair in zip(joined, rows, strict=True)]
+    pairs = []
+    for row, first in zip(rows, firsts, strict=True):
+        prompt = _Framed(row.opening, first.body, []).ids
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(prompt, row.ids, strict=False))
+        pairs.append((row, len(list(shared))))
+    return pairs
+
+# %% ../../nbs/lib/filtering/tokens.ipynb #70541aeb
+def _pad(ids: np.ndarray, lengths: np.ndarray, tokenizer: Encoder, model: Any) -> int:
+    last = set(ids[lengths.cumsum()[lengths > 0] - 1].tolist())
+    pad = min(set(range(len(last) + 1)) - last) % tokenizer.vocabulary if tokenizer.pad is None else tokenizer.pad
+    for config in getattr(model, "config", None), text_config(model):
+        if getattr(config, "pad_token_id", pad) != pad:
+            config.pad_token_id = pad  # type: ignore[union-attr]
+    return pad
+
+
 def tokenize(
     columns: Sequence[list[str]], tokenizer: Encoder, max_length: int, model: Any, closed: bool = False
 ) -> Tokens:
-    """Each row's texts, joined; only the first gets special tokens. If `closed`, truncation keeps the closing ones."""
+    """The ids of texts, or of prompts and completions.
+
+    `closed` is for a classifier: truncation keeps the closing special tokens, and the model's config is given the pad.
+    """
     limit = min(max_length, tokenizer.limit)
     chunks, facts = [], []
-    for start in range(0, len(columns[0]), 1024):
-        texts = [column[start : start + 1024] for column in columns]
-        pieces = [tokenizer.encode(part, not i, limit + 1) for i, part in enumerate(texts)]
-        ids: list[int] = []
-        for text, *parts in zip(texts[0], *pieces, strict=True):
-            whole = [token for part in parts for token in part]
-            cut = len(whole) > limit
-            ids += tokenizer.encode([text], True, limit)[0] if cut and closed else whole[:limit]
-            facts.append((min(len(whole), limit), len(whole) - len(parts[-1]), cut))
-        chunks.append(np.array(ids, np.int32))
-    lengths, starts, truncated = np.array(facts).T.copy()
-    tokens = Tokens(np.concatenate(chunks), lengths, starts, truncated > 0, tokenizer.pad, limit)
-    known = getattr(getattr(model, "config", None), "vocab_size", None)
-    if known and (highest := tokens.ids.max(initial=tokens.pad)) >= known:
-        raise InputError(f"The tokenizer gives the id {highest}, and the model knows {known}. Check `tokenizer`.")
-    return tokens
+    for first in range(0, len(columns[0]), 1024):
+        texts = [column[first : first + 1024] for column in columns]
+        rows = (
+            _pairs(texts[0], texts[1], tokenizer) if texts[1:] else [(row, 0) for row in _framed(texts[0], tokenizer)]
+        )
+        kept: list[int] = []
+        for row, start in rows:
+            whole = row.ids
+            closing = row.closing if closed and len(whole) > limit else []
+            kept += whole[: limit - len(closing)] + closing
+            facts.append((min(len(whole), limit), start, len(whole) > limit))
+        chunks.append(np.array(kept, np.int32))
+    ids, (lengths, starts, truncated) = np.concatenate(chunks), np.array(facts).T.copy()
+    if (highest := ids.max(initial=0).item()) >= tokenizer.vocabulary:
+        raise InputError(
+            f"The tokenizer gives the id {highest}, and the model knows {tokenizer.vocabulary}. Check `tokenizer`."
+        )
+    return Tokens(ids, lengths, starts, truncated > 0, _pad(ids, lengths, tokenizer, model if closed else None), limit)

@@ -82,7 +82,8 @@ class Basis:
         """Raise `InputError` unless the tensor has the shape of the parameter `name`."""
         if tensor.shape != self.shapes[name]:
             shapes = f"{list(tensor.shape)}, but {list(self.shapes[name])} in the basis"
-            raise InputError(f"`{name}` has the shape {shapes}. Use a basis fitted on this architecture.")
+            remedy = f"Use a basis fitted on this architecture, or with `layers=['!{name}']`."
+            raise InputError(f"`{name}` has the shape {shapes}. {remedy}")
 
     def project(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The orthogonal projection of each tensor onto its parameter's subspace; same keys and shapes back."""

@@ -3,7 +3,10 @@
 import copy
 import json
 from argparse import Namespace
+from fractions import Fraction
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
@@ -13,7 +16,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import Basis, fit_basis
-from uws_crop.subspace.sources import checkpoints, reading
+from uws_crop.subspace.sources import checkpoints, updates
 from uws_crop.subspace.sources.names import named_parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -56,6 +59,7 @@ def renamed(model, prefix):
     return {prefix + name: value.half() for name, value in model.state_dict().items()}
 
 
+EXTRAS = {"args": Namespace(output=Path("runs")), "metric": np.float64(0.9), "state_dict_ema": {"w": torch.ones(3)}}
 SAVERS = {
     "folder": lambda model, path: model.save_pretrained(path),
     "shards": lambda model, path: model.save_pretrained(path, max_shard_size=1500),
@@ -66,6 +70,7 @@ SAVERS = {
     "old.bin": lambda model, path: torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False),
     "lightning.ckpt": lambda model, path: torch.save({"epoch": 3, "state_dict": renamed(model, "net.")}, path),
     "loop.pth": lambda model, path: torch.save({"loss": torch.ones(()), "weights": model.state_dict()}, path),
+    "timm.pth.tar": lambda model, path: torch.save(EXTRAS | {"state_dict": model.state_dict()}, path),
 }
 
 
@@ -113,7 +118,7 @@ def test_an_odd_source_is_named(place, odd, message):
 def test_bad_files_are_named(base, tmp_path):
     base.save_pretrained(tmp_path / "shards", max_shard_size=1500)
     (shard := sorted((tmp_path / "shards").glob("*.safetensors"))[1]).unlink()
-    torch.save({"model": base.state_dict(), "arguments": Namespace()}, tmp_path / "objects.pt")
+    torch.save({"model": base.state_dict(), "arguments": Fraction(1, 3)}, tmp_path / "objects.pt")
     torch.save({"student": base.state_dict(), "teacher": base.state_dict()}, tmp_path / "two.pt")
     (tmp_path / "empty.pt").touch()
     expected = {"shards": shard.name, "objects.pt": "could run code", "two.pt": "`student`, `teacher`"}
@@ -221,7 +226,7 @@ def test_adapters_that_do_not_belong_together_are_refused(tmp_path):
 
 
 def test_a_large_base_is_read_on_demand_and_checked(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_EAGER_BYTES", 0)
+    monkeypatch.setattr(updates, "_EAGER_BYTES", 0)
     base.save_pretrained(tmp_path / "base")
     models, folders = adapt(GPT2LMHeadModel.from_pretrained(tmp_path / "base"), tmp_path, LoraConfig(r=2))
     expected, file = fit_basis(merged(models), 2, "feature", base), tmp_path / "basis"

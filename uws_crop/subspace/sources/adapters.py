@@ -8,15 +8,19 @@ __all__ = ['Target', 'Adapter', 'open_source']
 # %% ../../../nbs/lib/subspace/sources/adapters.ipynb #3f9b3181
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...lab.errors import InputError
-from .checkpoints import Checkpoint, Source, locate, open_checkpoint, read_json
-from .names import listed
+from .architecture import respelled
+from .checkpoints import Checkpoint, Source, open_checkpoint
+from .files import locate, read_json
+from .names import listed, match
 
 # %% ../../../nbs/lib/subspace/sources/adapters.ipynb #11b5a0d9
 _UNDERSTOOD = {
@@ -24,6 +28,7 @@ _UNDERSTOOD = {
     *("inference_mode", "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core"),
     *("modules_to_save", "peft_version", "qalora_group_size", "r", "rank_pattern", "alpha_pattern", "revision"),
     *("runtime_config", "target_modules", "task_type", "use_rslora"),
+    *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
 }
 _PLAIN = {"peft_type": ("LORA",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
@@ -41,42 +46,63 @@ def _check_options(config: dict[str, Any], label: str) -> None:
 
 # %% ../../../nbs/lib/subspace/sources/adapters.ipynb #24ed5f90
 _FACTOR = re.compile(r"(.*)\.lora_(embedding_)?A(?:\.weight)?")
-_SQUARE_CONV1D = ("attn.c_proj", "attention.c_proj", "attention.q_attn")
+_CONV1D = re.compile(r"\b(c_attn|c_fc|c_proj|q_attn)\.weight$")
+_SQUARE_CONV1D = re.compile(r"\b(attn|attention)\.(c_proj|q_attn)\.weight$")
 
 
 @dataclass(frozen=True)
 class Target:
-    """Where an adapter keeps one weight's factors, and how they make its update."""
+    """Where an adapter keeps one weight's factors, and how they make its update. `product` is the shape of B A."""
 
     a: str
     b: str
     scale: float
-    transposed: bool
-    shape: torch.Size
+    product: torch.Size
+    embedding: bool
+    conv1d: bool
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the weight is stored as [input, output]."""
+        return self.embedding or self.conv1d
 
 
 def _targets(tensors: Checkpoint, config: dict[str, Any]) -> dict[str, Target]:
     targets, alphas = {}, config.get("alpha_pattern") or {}
     for found in filter(None, map(_FACTOR.fullmatch, tensors.shapes)):
-        a, module = found[0], found[1]
+        a, module, embedding = found[0], found[1], bool(found[2])
         b = re.sub(r"A(?=(\.weight)?$)", "B", a)
         rank, *inputs = tensors.shapes[a]
         if b not in tensors.shapes or math.prod(tensors.shapes[b][1:]) != rank:
             raise _refuse(tensors.label, f"has no factor that multiplies `{a}`")
         alpha = next((alphas[key] for key in alphas if re.match(rf"(.*\.)?({key})$", module)), config["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        transposed = bool(found[2] or (config.get("fan_in_fan_out") and len(inputs) == 1))
-        shape = torch.Size([tensors.shapes[b][0], *inputs])
-        targets[f"{module}.weight"] = Target(a, b, scale, transposed, shape[::-1] if transposed else shape)
-    unflagged = [name for name, target in targets.items() if not target.transposed]
-    doubtful = [name for name in unflagged if name.removesuffix(".weight").endswith(_SQUARE_CONV1D)]
-    if doubtful and any(name.count(".") == 1 for name in unflagged):
-        raise _refuse(tensors.label, f"adapts a head too, so it does not say whether {listed(doubtful)} is transposed")
+        conv1d = bool(config.get("fan_in_fan_out")) and len(inputs) == 1 and not embedding
+        targets[f"{module}.weight"] = Target(
+            a, b, scale, torch.Size([tensors.shapes[b][0], *inputs]), embedding, conv1d
+        )
     return targets
+
+
+def _check_flag(targets: dict[str, Target], label: str) -> None:
+    linear = {name: target for name, target in targets.items() if len(target.product) == 2 and not target.embedding}
+    others = [name for name in linear if not _CONV1D.search(name)]
+    doubtful = [name for name in others if linear[name].conv1d] or list(filter(_SQUARE_CONV1D.search, linear))
+    if others and doubtful:
+        raise InputError(
+            f"{label} may mix `Linear` and `Conv1D` layers, and does not say whether {listed(doubtful)} is transposed. "
+            "Give as `origin` its base's Hugging Face folder, or the base model itself."
+        )
+
+
+def _layers(model: nn.Module, names: Iterable[str]) -> dict[str, Any]:
+    """The module that holds each of these weights."""
+    modules = {f"{name}.weight": module for name, module in model.named_modules() if not name.endswith("base_layer")}
+    return {name: modules[key] for name, key in match(names, modules).items()}
 
 # %% ../../../nbs/lib/subspace/sources/adapters.ipynb #53417d5f
 class Adapter:
-    """A LoRA adapter: `targets` get a low-rank update, and the tensors named in `whole` replace the base's.
+    """A LoRA adapter: `targets` get a low-rank update, and the stored tensors that `whole` names replace the base's.
 
     `base` is the model that it was trained on, if that is on this machine; `base_name` is what the adapter calls it.
     """
@@ -86,13 +112,31 @@ class Adapter:
         self.tensors, self.label = tensors, tensors.label
         self.targets = _targets(tensors, config)
         factors = {key for target in self.targets.values() for key in (target.a, target.b)}
-        self.whole = [name for name in tensors.shapes if name not in factors]
+        self.whole = {name: name for name in tensors.shapes if name not in factors}
         if strange := [name for name in self.whole if "lora_" in name]:
             raise _refuse(self.label, f"holds {listed(strange)}, which plain LoRA does not")
-        self.shapes = {name: target.shape for name, target in self.targets.items()}
-        self.shapes |= {name: tensors.shapes[name] for name in self.whole if name not in self.targets}
+        self.live = False
         self.base_name: str | None = config.get("base_model_name_or_path") or None
         self.base: Source | None = locate(self.base_name, config.get("revision")) if self.base_name else None
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """The shape of each weight that the adapter changes, once it has been placed on its base."""
+        shapes = {name: t.product[::-1] if t.transposed else t.product for name, t in self.targets.items()}
+        return shapes | {name: self.tensors.shapes[key] for name, key in self.whole.items() if name not in shapes}
+
+    def place_on(self, model: nn.Module | None) -> None:
+        """Take the weights' names and the layers' types from the base's architecture, if that is known."""
+        if self.live:
+            return
+        if model is None:
+            _check_flag(self.targets, self.label)
+            return
+        spelling = respelled([*self.targets, *self.whole], model)
+        self.whole = {spelling[name]: key for name, key in self.whole.items()}
+        targets = {spelling[name]: target for name, target in self.targets.items()}
+        conv1d = {name for name, layer in _layers(model, targets).items() if type(layer).__name__ == "Conv1D"}
+        self.targets = {name: replace(target, conv1d=name in conv1d) for name, target in targets.items()}
 
     def factors(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """`left` and `right`, whose product is the low-rank update of a target, as a matrix [shape[0], -1]."""
@@ -100,15 +144,27 @@ class Adapter:
         b, a = (self.tensors.read(key).to(dtype, copy=True) for key in (target.b, target.a))  # lets the file go
         return (a.T, target.scale * b.T) if target.transposed else (target.scale * b, a)
 
-# %% ../../../nbs/lib/subspace/sources/adapters.ipynb #4e34d8a7
+# %% ../../../nbs/lib/subspace/sources/adapters.ipynb #85b72f9e
+_ANY_FACTOR = re.compile(r"lora[._](embedding_)?(a|b|up|down)\b|\b(hada|lokr)_w", re.IGNORECASE)
+
+
 def _live_adapter(model: Any, label: str) -> Adapter:
     from peft import get_peft_model_state_dict
 
     if len(model.active_adapters) != 1:
         raise _refuse(label, "does not have exactly one active adapter")
-    [name] = model.active_adapters
-    weights = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-    adapter = Adapter(open_checkpoint(weights, label), model.peft_config[name].to_dict())
+    [active] = model.active_adapters
+    weights = get_peft_model_state_dict(model, adapter_name=active, save_embedding_layers=False)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and not re.search(r"\.(lora_\w+|modules_to_save|original_module)\.", name):
+            weights[name] = weight
+    adapter = Adapter(open_checkpoint(weights, label), model.peft_config[active].to_dict())
+    adapter.live = True
+    for name, layer in _layers(model, adapter.targets).items():
+        if layer.disable_adapters:
+            raise InputError(f"{label} has its adapter switched off. Call `enable_adapter_layers()`.")
+        conv1d = type(layer.get_base_layer()).__name__ == "Conv1D"
+        adapter.targets[name] = replace(adapter.targets[name], scale=layer.scaling[active], conv1d=conv1d)
     if not adapter.whole and not any(getattr(layer, "merged", False) for layer in model.modules()):
         adapter.base = {key: value for key, value in model.state_dict().items() if "lora_" not in key}
     return adapter
@@ -128,5 +184,10 @@ def open_source(source: Source, label: str) -> Checkpoint | Adapter:
         raise InputError(
             f"{opened.label} holds LoRA factors but no `adapter_config.json`, which gives their scale. "
             "Pass the PEFT model, or the folder that its `save_pretrained` writes."
+        )
+    if foreign := list(filter(_ANY_FACTOR.search, opened.shapes)):
+        raise InputError(
+            f"{opened.label} holds {listed(foreign)}: another tool's LoRA factors, not PEFT's. "
+            "Merge them with that tool, and pass the merged models."
         )
     return opened

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ...lab.errors import InputError
+from .architecture import find
 from .checkpoints import Checkpoint, open_checkpoint
-from .names import match
 
 # %% ../../../nbs/lib/subspace/sources/mean.ipynb #1cad7e81
 def fingerprint(checkpoint: Checkpoint, name: str) -> str:
@@ -64,8 +64,10 @@ class AdaptedMean(Mapping[str, Tensor]):
             base = open_checkpoint(str(self.origin), "the origin")
         except InputError as error:
             raise InputError(f"{error} {remedy}") from error
-        keys = match(self.parts, base.shapes)
+        keys = find(self.parts, base.shapes, base.architecture)
         for name, shape in self.shapes.items():
+            if len(self.parts[name]) == 1:
+                continue
             found = fingerprint(base, keys[name]) if name in keys and base.shapes[keys[name]] == shape else None
             if found is None or found != self.fingerprints.get(name, found):
                 raise InputError(f"`{name}` in {self.origin} is not the weight that the basis was fitted on. {remedy}")
@@ -77,4 +79,4 @@ class AdaptedMean(Mapping[str, Tensor]):
             warnings.warn("The adapters' base is unknown, so `agreement` is NaN. Fit with `origin=`.", stacklevel=1)
             return torch.full(self.shapes[name], torch.nan, dtype=parts[0].dtype)
         base, keys = self._base
-        return adapted(parts, base, keys[name], self.shapes[name])
+        return adapted(parts, base, keys.get(name, name), self.shapes[name])

@@ -59,15 +59,23 @@ def match(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]:
 def named_parameters(model: nn.Module, names: Iterable[str]) -> dict[str, nn.Parameter]:
     """The model's parameter for each of `names`, in that order, frozen or not, through wrappers and tied weights.
 
-    Raises `InputError` if one is missing, or if two names are one parameter, which would then count twice.
+    Raises `InputError` if one is missing or offloaded, or if two names are one parameter, which would then count twice.
     """
+    from uws_crop.subspace.sources.architecture import find
+
     names = list(names)
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    found = match(names, parameters)
+    if len(found := match(names, parameters)) < len(names):
+        found = find(names, parameters, model)
     if missing := [name for name in names if name not in found]:
         raise InputError(
             f"The model has no parameter {listed(missing)}; it has {listed(unwrapped(parameters))}. "
             f"Use the sources' architecture, or fit the basis with `layers=['!{missing[0]}']`."
+        )
+    if absent := [name for name in names if parameters[found[name]].is_meta]:
+        raise InputError(
+            f"The model has no values for {listed(absent)}: they are offloaded, or on the meta device. "
+            "Load it without a `device_map` that offloads, or fit the basis on `layers` that stay in memory."
         )
     first: dict[nn.Parameter, str] = {}
     for name in names:
