@@ -25,7 +25,7 @@ def sentencepiece(folder, template):
 
 def tokens_of(columns, tokenizer, model=None):
     encoder = load_encoder(Filter(data="unused", basis="unused", model="unused", tokenizer=tokenizer), model)
-    return tokenize(columns, encoder, 512, model)
+    return tokenize(columns, encoder, 512, model, closed=model is not None)
 
 
 @pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>"])

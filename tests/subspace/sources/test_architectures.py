@@ -30,7 +30,7 @@ def shrink(config, sizes):
             shrink(value, sizes)
         elif type(value) is int:
             setattr(config, key, min([value, *(size for name, size in sizes.items() if re.fullmatch(name, key))]))
-    for key, value in vars(config).items():
+    for value in vars(config).values():
         if isinstance(value, list) and len(value) == depth:
             del value[config.num_hidden_layers :]
     return config
