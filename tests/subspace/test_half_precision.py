@@ -11,6 +11,7 @@ from torch import nn
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import constrain, score, select
+from uws_crop.subspace.rounding import mostly_rounding
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -73,6 +74,15 @@ def test_agreement_that_the_cast_does_not_blur_is_kept(model, batch, dtype, star
     assert half.corr(exact) > 0.99
 
 
+@pytest.mark.parametrize("distance", [1e-6, 1e-5, 1e-4])
+def test_a_few_large_weights_neither_hide_a_cast_nor_fake_one(distance):
+    torch.manual_seed(0)
+    for start in torch.distributions.StudentT(2, scale=0.1).sample((20, 4096)):
+        half, update = start.bfloat16(), distance * torch.randn(4096)
+        assert mostly_rounding({"w": half}, {"w": half - (start + update)})
+        assert not mostly_rounding({"w": half}, {"w": half - (half + update)})
+
+
 SLIGHT = {
     "centred inputs": lambda m, b: cast(m, (b[0] - 0.1 * b[0].mean(0), b[1])),
     "divided by a count": lambda m, b: cast(m, b) / (100 + b[1].float().mean()) * 100,
@@ -96,3 +106,13 @@ def test_rounding_that_follows_the_padding_is_no_dependence(model, batch, longes
         return classify(model, ((batch[0][rows] * rounding).bfloat16(), batch[1][rows])).float()
 
     assert len(score(model.bfloat16(), any_basis(model), [list(range(8))], loss_fn)) == 8
+
+
+def test_a_dependence_is_found_in_texts_of_unequal_length(model):
+    def loss_fn(model, texts):
+        inputs = F.one_hot(nn.utils.rnn.pad_sequence(texts, True), 16).bfloat16().mean(1)
+        return model(inputs).float().logsumexp(1) * (1 + sum(map(len, texts)) / len(texts) / 200)
+
+    texts = [torch.randint(16, (length,)) for length in (3, 9, 4, 7)]
+    with pytest.raises(InputError, match="in another"):
+        score(model.bfloat16(), any_basis(model), [texts], loss_fn)

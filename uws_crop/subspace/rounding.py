@@ -27,9 +27,10 @@ def _squares(weight: Tensor, offset: Tensor) -> Tensor:
     weights, offsets = (tensor.detach().flatten()[::stride].cpu() for tensor in (weight, offset))
     gaps = weights.abs().nextafter(weights.new_tensor(torch.inf)).double() - weights.abs().double()
     expected, found = gaps.square() / 12, offsets.double().square()
-    spread = expected - expected.mean()
-    slope = ((spread @ found) / (spread @ spread)).nan_to_num(0, 0, 0).clamp(0, 1) * (weight.element_size() < 4)
-    return stride * torch.stack([found.sum(), slope * expected.sum()])
+    trust = (expected + found.mean()) ** -2  # or a few large weights would decide the fit
+    spread = trust * (expected - trust @ expected / trust.sum())
+    cast = weight.element_size() < 4 and bool((spread @ found) / (spread @ expected) > 0.5)
+    return stride * torch.stack([found.sum(), cast * expected.sum()])
 
 
 def mostly_rounding(parameters: Mapping[str, Tensor], offsets: Mapping[str, Tensor]) -> bool:

@@ -93,7 +93,7 @@ class Examples:
 
 # %% ../../../nbs/lib/subspace/gradients/independence.ipynb #ccc2c9e5
 class _Shapes(TorchFunctionMode):
-    """Notes the shape of each result, in frozen layers too."""
+    """Notes the shape of each floating-point result, in frozen layers too."""
 
     def __init__(self) -> None:
         self.seen: list[object] = []
@@ -102,7 +102,7 @@ class _Shapes(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if "grouped_mm" in getattr(func, "__name__", ""):  # its shapes are in a tensor's values: equal to no other
             self.seen.append(object())
-        elif isinstance(result, Tensor):
+        elif isinstance(result, Tensor) and result.is_floating_point():
             self.seen.append(result.shape)
         return result
 
