@@ -1,15 +1,28 @@
 PYTHON ?= python3
 VENV := .venv/.installed
+ENVS ?= /tmp/uws-crop-versions
+RESOLUTIONS ?= lowest-direct highest
+QUICK ?= tests/subspace tests/corpus tests/filtering/test_rows.py tests/filtering/test_tasks.py tests/anchoring \
+	tests/testbed/kernels tests/lab
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export JUPYTER_PREFER_ENV_PATH := 1
 
-.PHONY: run test lab export site benchmark lock lint sync examples
+.PHONY: run test versions lab export site benchmark lock lint sync examples
 
 run: $(VENV)  ## train and probe one crop policy
 	.venv/bin/papermill nbs/run.ipynb -p policy whole
 
 test: lint sync examples  ## every check
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -rs --numprocesses logical --maxprocesses 4 --dist loadfile
+
+versions: $(VENV)  ## the quick tests at the lower bounds and at the newest versions, in environments under ENVS
+	@failed=; for resolution in $(RESOLUTIONS); do \
+		env="$(ENVS)/$$resolution"; echo "== $$resolution, in $$env"; \
+		uv venv --quiet --allow-existing --python "$(PYTHON)" "$$env" && \
+		uv pip install --quiet --python "$$env" --upgrade --resolution $$resolution --editable ".[hf,studies,cluster]" && \
+		uv pip install --quiet --python "$$env" pytest hypothesis && \
+		PATH="$$env/bin:$$PATH" OMP_NUM_THREADS=1 "$$env/bin/pytest" -q --tb=short $(QUICK) || failed="$$failed $$resolution"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 lab: $(VENV)  ## open the notebooks
 	.venv/bin/jupyter lab nbs
