@@ -86,6 +86,7 @@ def test_annotations_that_disagree_are_refused():
     [
         ({"label": ["news", "E-commerce"]}, ["news", "E-commerce"]),
         ({"label": '{"choices": ["news"]}'}, ["news"]),
+        ({"label": "cafe\u0301"}, ["café"]),
         ({"label": "[PAD]"}, ["[PAD]"]),
         ({"accept": ["news"], "answer": "accept"}, ["news"]),
         ({"label": "news", "answer": "reject"}, []),

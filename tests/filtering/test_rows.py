@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from uws_crop.filtering.config import Filter
 from uws_crop.filtering.rows import open_data, read_rows
 from uws_crop.lab.errors import InputError
+from uws_crop.lab.reading.rows import RowFile
 
 TEXTS = ["one, two; three", 'she said "no"\nand left', "NA"]
 PLAIN = 'id,text\n007,"one, two; three"\n8,"she said ""no""\nand left"\n9,NA\n'
@@ -128,6 +129,20 @@ def test_keeping_every_row_of_a_spreadsheet_gives_the_same_bytes(tmp_path, encod
     source.write_bytes(content.encode(encoding))
     read_rows(source, ["text"]).write([0], kept, numbered=False)
     assert kept.read_bytes() == source.read_bytes()
+
+
+@given(st.text("a1 ,,\n\n\r\x1f", max_size=12), st.sampled_from(["text", "text,a", "Title\n\ntext,a,"]))
+def test_a_table_with_no_quotes_is_held_as_it_is_streamed(body, header):
+    def outcome(read):
+        try:
+            return read()
+        except InputError as error:
+            return str(error)
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "a.csv")).write_bytes(f"{header}\n{body}".encode())
+        held = outcome(lambda: list(zip((rows := read_rows(path, ["text"])).lines, rows.records, strict=True)))
+        assert held == outcome(lambda: list(RowFile(path, "data", ["text"])))
 
 
 def test_an_array_is_kept_as_an_array(tmp_path):

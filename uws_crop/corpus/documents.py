@@ -9,6 +9,7 @@ __all__ = ['Span', 'Columns', 'read_document']
 import ast
 import json
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -110,7 +111,7 @@ def _label(value: Any, name: str) -> str:
 
 @lru_cache(2**14)
 def _tidy(label: str) -> str:
-    label = as_text(label, "label").strip()
+    label = unicodedata.normalize("NFC", as_text(label, "label")).strip()
     return label[:-2] if label.endswith(".0") and label[:-2].removeprefix("-").isdecimal() else label
 
 

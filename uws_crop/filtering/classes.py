@@ -7,12 +7,13 @@ __all__ = ['classes_in']
 
 # %% ../../nbs/lib/filtering/classes.ipynb #f136923b
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from .config import Filter
-from .rows import Rows
+from .rows import Joined, Rows
 from ..lab.errors import InputError
 from ..lab.reading.columns import is_rejected, plain, quoted
 
@@ -45,7 +46,8 @@ def _refuse_signs(rows: Rows, spellings: set[str], count: int) -> None:
 # %% ../../nbs/lib/filtering/classes.ipynb #a065bf65
 def classes_in(rows: Rows, config: Filter, count: int, label2id: Mapping[str, int]) -> np.ndarray:
     """Each row's class among the model's `count`, or −1 if its label is null, −1 or rejected."""
-    labels = [_spelling(label) for label in rows.column(config.label_column, "label_column")]
+    spell = cache(_spelling) if isinstance(rows.records, Joined) else _spelling  # a list could not be cached
+    labels = list(map(spell, rows.column(config.label_column, "label_column")))
     if "answer" in rows.names:
         labels = ["" if is_rejected(row.get("answer")) else own for own, row in zip(labels, rows.records, strict=True)]
     spellings = set(labels)
@@ -65,4 +67,4 @@ def classes_in(rows: Rows, config: Filter, count: int, label2id: Mapping[str, in
             f"{rows.where(row)} has the label {labels[row]!r}. The model's classes are 0 to {count - 1}"
             + (f", or by name {quoted(label2id)}." if label2id else ".")
         )
-    return np.array([known[label] for label in labels])
+    return np.fromiter(map(known.__getitem__, labels), int)

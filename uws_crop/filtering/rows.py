@@ -26,6 +26,7 @@ from ..lab.machine.memory import require_memory
 from ..lab.reading.columns import Row, find_column, quoted
 from ..lab.reading.formats import Columnar, Delimited, Json
 from ..lab.reading.rows import RowFile
+from ..lab.reading.streams import open_text
 from ..lab.reading.tables import Dialect
 
 # %% ../../nbs/lib/filtering/rows.ipynb #c20297c2
@@ -72,12 +73,29 @@ class Joined(Sequence[Row]):
             return [text.rsplit(BETWEEN, after + 1)[1] for text in self.texts]
         return [text.split(BETWEEN, at + 1)[at] for text in self.texts]
 
+# %% ../../nbs/lib/filtering/rows.ipynb #6da660b3
+def _simple_lines(shard: Delimited, names: list[str]) -> list[str] | None:
+    """The rows of a table with no quotation mark, gap or fault in it, such as one of numbers, which need no parsing."""
+    texts: list[str] = []
+    with open_text(shard.path, shard.dialect.encoding) as file:
+        lines = islice(file, shard.above + 1, None)
+        while block := "".join(islice(lines, 100)):
+            if '"' in block or BETWEEN in block or shard.dialect.spaced:
+                return None
+            block = block.replace("\r\n", "\n").replace("\r", "\n").replace(shard.dialect.separator, BETWEEN)
+            texts += block.removesuffix("\n").split("\n")
+    whole = set(map(str.count, texts, repeat(BETWEEN))) == {len(names) - 1}
+    return texts if whole and all(map(str.strip, texts)) and BETWEEN.join(names) not in texts else None
+
 
 def _joined(file: RowFile) -> tuple[Joined, Sequence[int]] | None:
     """The rows and their lines, if the shards are CSV files with one header, and no cell holds `BETWEEN`."""
-    headers = [next(shard.cells())[1] for shard in file.shards if isinstance(shard, Delimited)]
+    shards = [shard for shard in file.shards if isinstance(shard, Delimited)]
+    headers = [next(shard.cells())[1] for shard in shards]
     if not headers or headers.count(headers[0]) < len(headers):
         return None
+    if len(shards) == 1 and (simple := _simple_lines(shards[0], headers[0])):
+        return Joined(headers[0], simple), range(shards[0].above + 2, shards[0].above + 2 + len(simple))
     texts, lines = [], array("q")
     for line, cells in file.through(lambda shard: islice(shard.cells(), 1, None)):
         texts.append(BETWEEN.join(cells))

@@ -6,7 +6,9 @@
 __all__ = ['Row', 'plain', 'quoted', 'find_column', 'as_text', 'with_names', 'is_rejected']
 
 # %% ../../../nbs/lib/lab/reading/columns.ipynb #492afc13
+import unicodedata
 from collections.abc import Collection, Iterable
+from types import NoneType
 from typing import Any
 
 from ..errors import InputError
@@ -17,7 +19,7 @@ Row = dict[str, Any]
 
 def plain(name: Any) -> str:
     """A name, as it is compared."""
-    return str(name).strip().casefold()
+    return unicodedata.normalize("NFC", str(name)).strip().casefold()  # é is one character or two
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -36,7 +38,7 @@ def find_column(name: str, names: Collection[str]) -> str | None:
 
 def as_text(value: Any, name: str) -> str:
     """The value of the column `name` as text. A null is an empty text. Errors continue a sentence about the row."""
-    if not isinstance(value, str | int | float | None):
+    if not isinstance(value, (str, int, float, NoneType)):
         raise InputError(f"has a {type(value).__name__} in `{name}`, not a text. Turn it into one.")
     text = "" if value is None or value != value else str(value)  # pandas writes NaN for a null
     try:

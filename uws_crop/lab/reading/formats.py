@@ -134,11 +134,11 @@ class Delimited(Shard):
 
     def __init__(self, path: Path, wanted: Collection[str]) -> None:
         super().__init__(path, wanted)
-        self.dialect, self._above = find_dialect(path, wanted)
+        self.dialect, self.above = find_dialect(path, wanted)
 
     def cells(self) -> Iterator[tuple[int, list[str]]]:
         """The column names and then each row, as lists."""
-        return read_cells(self.path, self.dialect, self._above)
+        return read_cells(self.path, self.dialect, self.above)
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         table = self.cells()

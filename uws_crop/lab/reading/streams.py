@@ -54,7 +54,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         with unpack(path) if unpack else path.open("rb") as file:
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path}: {error}. Paths start from {Path.cwd()}.") from None
+        raise InputError(f"Cannot read {path}: {error}. Check that it is whole, and what its suffix says.") from None
 
 
 def unpacked_size(path: Path) -> int:

@@ -40,7 +40,8 @@ def column_names(header: Sequence[str], where: str) -> list[str]:
         names.pop()
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        raise InputError(f"{where} has two columns named `{twice}`. Give each a name of its own.")
+        fault = f"named `{twice}`" if twice.strip() else "with no name"
+        raise InputError(f"{where} has two columns {fault}. The header is one line, and gives each a name of its own.")
     return names
 
 # %% ../../../nbs/lib/lab/reading/tables.ipynb #1cc2a629
