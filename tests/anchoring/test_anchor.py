@@ -59,12 +59,12 @@ def by_hand(model, anchor):
     for state in (embedded, mixed, model.rnn(mixed.relu())[0]):
         for label, direction in zip(anchor.labels, anchor.directions(state.shape[-1]), strict=True):
             cosine = torch.cosine_similarity(state, direction.float(), dim=-1)
-            total += 0.25 * cosine[MASK == 1].square().mean()
+            total += anchor.anti_weight * cosine[MASK == 1].square().mean()
             own = [(row, start, end) for row in range(3) for start, end, name in SPANS[row] if name == label]
             for row, start, end in own:
                 seen = [column for column in range(6) if MASK[row, column] and start <= column < end]
                 pooled = -0.1 * torch.exp((cosine[row, seen] - 1) / 0.1).mean().log()
-                total += 0.1 * pooled * len(seen) / (end - start) / len(own)
+                total += anchor.weight * pooled * len(seen) / (end - start) / len(own)
     return total / 3
 
 
@@ -169,6 +169,22 @@ def test_without_a_tape_the_visits_show_it():
         anchored(anchor, visits=visits)
     with pytest.warns(UserWarning, match=r"label 'Cat'. This batch has \['cat', 'dog'\]"):
         anchored(Anchor(Model(), "embed", "Cat"), visits=visits)
+
+
+@pytest.mark.parametrize(("cat", "other", "landed"), [(1, 0, True), (0, 0, False), (1, 1, False)])
+def test_a_loop_of_ones_own_is_told_if_the_anchor_has_not_landed(cat, other, landed, tmp_path, recwarn):
+    model = nn.Sequential(nn.Embedding.from_pretrained(torch.tensor([[cat, 1.0], [other, 1.0]]), freeze=False))
+    anchor, ids, mask = Anchor(model, "0", {"cat": [1, 0]}), torch.tensor([[0, 0, 1, 1]]), torch.ones(1, 4)
+    visits = weigh_spans([[(0, 2, "cat")]], mask).visits
+    for _ in range(299):
+        anchored(anchor, ids, visits, mask)
+    assert anchor.margins() == pytest.approx({"cat": (cat - other) / 2**0.5}) and not recwarn
+    for _ in range(4):  # two steps of two micro-batches
+        anchored(anchor, ids, visits, mask, 2 * anchor.count(visits, mask))
+    assert len(recwarn) == (not landed)
+    with nullcontext() if landed else pytest.warns(UserWarning, match="has not landed for 'cat'"):
+        anchor.save(tmp_path)
+    assert len(recwarn) == (not landed)
 
 
 def twice():

@@ -14,17 +14,19 @@ from uws_crop.anchoring.trainer import AnchorTrainer
 from uws_crop.lab.errors import InputError
 from uws_crop.tape import Tape
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:`gradient_checkpointing` is deprecated")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*pin_memory", "ignore:`gradient_checkpointing` is deprecated", "ignore:The anchor has not landed"
+)
 RNG = np.random.default_rng(0)
 LENGTH = RNG.integers(2, 9, 200)
 TAPE = Tape(RNG.integers(30, size=LENGTH.sum()), LENGTH.cumsum() - LENGTH, LENGTH, RNG.integers(4, size=200))
 
 
-def tiny():
+def tiny(seed=0):
     torch.manual_seed(0)
     sizes = {"vocab_size": 30, "n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     model = GPT2LMHeadModel(GPT2Config(**sizes, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
-    return model, Anchor(model, ["transformer.h.0.mlp", "transformer.h.1"], [0, 1], "scaled", weight=3)
+    return model, Anchor(model, ["transformer.h.0.mlp", "transformer.h.1"], [0, 1], "scaled", weight=3, seed=seed)
 
 
 def fixed(packing="random"):
@@ -125,19 +127,33 @@ def test_default_arguments_train_log_evaluate_and_save(tmp_path, monkeypatch):
     batch = collate(list(fixed()))
     trainer.save_model("saved")
     loaded = GPT2LMHeadModel.from_pretrained("saved")
+    assert torch.equal(Anchor.load("saved", loaded).read(batch["input_ids"]), anchor.read(batch["input_ids"]))
     expected = loaded(batch["input_ids"], labels=batch["input_ids"]).loss.item()
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path):
-    def train(checkpoint):
-        model, anchor = tiny()
+    def train(checkpoint, model, anchor):
         arguments = TrainingArguments(tmp_path, save_steps=3, learning_rate=0.01, use_cpu=True)
         AnchorTrainer(model, arguments, train_dataset=Windows(TAPE, 12, 16), anchor=anchor).train(checkpoint)
-        return model.state_dict()
+        return model.state_dict(), anchor.pull_kept(), anchor.margins()
 
-    unbroken = train(None)
-    torch.testing.assert_close(train(str(tmp_path / "checkpoint-3")), unbroken)  # from the middle of the second epoch
+    unbroken = train(None, *tiny())
+    middle = str(tmp_path / "checkpoint-3")  # of the second epoch
+    torch.testing.assert_close(train(middle, *tiny(seed=1)), unbroken)  # the checkpoint's directions win
+    torch.testing.assert_close(train(True, *tiny(seed=1)), unbroken)
+
+    model, _ = tiny()
+    with pytest.raises(InputError, match="other labels or layers"):
+        train(middle, model, Anchor(model, "transformer.h.1", [0, 1]))
+    Path(middle, "anchor.safetensors").unlink()
+    torch.testing.assert_close(train(middle, *tiny())[0], unbroken[0])
+
+
+def test_training_says_when_the_anchor_has_not_landed(tmp_path):
+    model, anchor = tiny()
+    with pytest.warns(UserWarning, match="has not landed for [01]: its margin is"):
+        first_step(model, anchor, fixed(), tmp_path)
 
 
 def test_a_collator_of_ones_own_may_add_the_visits(tmp_path):

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .spans import Label
+from ..anchor import label_on, name_of
+from .spans import Label, visits_of
 from ..lab.errors import InputError
 from ..policies import Policy, weigh
 from ..sampler import Visits, visit_patterns
@@ -28,14 +29,14 @@ def _named(policy: str | Policy) -> str:
 
 def refuse_unpulled(tape: Tape, label: Label, policy: str | Policy, window: int) -> None:
     """Raise an `InputError` unless some window gives some span with this label a weight above 0."""
-    own = tape.labelled(label)
+    own = tape.labelled(label_on(tape, label))
     shapes = tape.length[own, None] if tape.evidence is None else np.c_[tape.length, tape.evidence][own]
     for length, *evidence in np.unique(shapes, axis=0).tolist():
         view, _ = visit_patterns(length, window, tuple(evidence) or None, padded_share=0)
         if weigh(policy, view).weight.any():
             return
     raise InputError(
-        f"The policy {_named(policy)} never pulls the label {label!r} at a window of {window}: its spans have "
+        f"The policy {_named(policy)} never pulls the label {name_of(label)!r} at a window of {window}: its spans have "
         f"{tape.length[own].min()} to {tape.length[own].max()} tokens. {_REMEDY}"
     )
 
@@ -54,7 +55,7 @@ class Ledger:
         """Count a batch's visits, of every label."""
         before, self.seen = self.seen, self.seen + len(visits)
         for label in self.visits:
-            own = visits[visits.label == label]
+            own = visits_of(visits, label)
             self.visits[label] += len(own)
             self.pull[label] += float(weigh(self.policy, own).weight.sum())
             if self.checked or self.pull[label]:
@@ -62,12 +63,13 @@ class Ledger:
             if self.visits[label] >= PATIENCE:
                 raise InputError(
                     f"The policy {_named(self.policy)} has pulled none of {self.visits[label]} visits of the label "
-                    f"{label!r}, at a window of {visits.window}. {_REMEDY}"
+                    f"{name_of(label)!r}, at a window of {visits.window}. {_REMEDY}"
                 )
             if not self.visits[label] and before < PATIENCE <= self.seen:
-                met = list(dict.fromkeys(visits.label.tolist()))[:10]
+                met = list(visits.names or dict.fromkeys(visits.label.tolist()))[:10]
                 warnings.warn(
-                    f"None of {self.seen} spans has had the label {label!r}. This batch has {met}.", stacklevel=3
+                    f"None of {self.seen} spans has had the label {name_of(label)!r}. This batch has {met}.",
+                    stacklevel=3,
                 )
 
     def pull_kept(self) -> dict[Label, float]:

@@ -8,12 +8,14 @@ __all__ = ['AnchorTrainer']
 # %% ../../nbs/lib/anchoring/trainer.ipynb #c3ec8f63
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from .anchor import Anchor
+from .storage import FILE_NAME, anchor_file
 from .windows import Windows, collate
 from ..lab.errors import InputError
 from ..lab.machine.extras import require
@@ -21,6 +23,16 @@ from ..lab.machine.extras import require
 # %% ../../nbs/lib/anchoring/trainer.ipynb #b34604f0
 _Trainer: Any = require("transformers", "hf").Trainer
 _Callback: Any = require("transformers", "hf").TrainerCallback
+_last_checkpoint = require("transformers.trainer_utils", "hf").get_last_checkpoint
+
+
+def _real(batch: dict[str, Any]) -> Any:
+    """Which tokens are not padding. A packed batch has no attention mask, and says so under `real`."""
+    return batch.get("real", batch.get("attention_mask"))
+
+
+def _for_model(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in batch.items() if name not in ("visits", "real")}
 
 
 class _TellEpoch(_Callback):
@@ -29,11 +41,12 @@ class _TellEpoch(_Callback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **kwargs: Any) -> None:
         train_dataloader.dataset.set_epoch(int(state.epoch))
 
-
+# %% ../../nbs/lib/anchoring/trainer.ipynb #4a75f9ce
 class AnchorTrainer(_Trainer):
     """`transformers.Trainer`, with an `anchor`. Its datasets are `Windows`, or its collator adds `visits`.
 
-    The training `loss` includes the anchor, and is logged with each label's `pull_kept`. `eval_loss` leaves it out.
+    The training `loss` includes the anchor, and is logged with each label's `pull_kept` and `margin`. `eval_loss`
+    leaves it out. The anchor is saved beside the model, in every checkpoint too.
     """
 
     def __init__(self, *args: Any, anchor: Anchor, **kwargs: Any) -> None:
@@ -48,15 +61,32 @@ class AnchorTrainer(_Trainer):
         if any(isinstance(each, Windows) for each in datasets) and len(args) < 3 and not kwargs.get("data_collator"):
             self.data_collator = collate
 
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train, with the checkpoint's directions if resuming, and warn at the end if the anchor has not landed."""
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = _last_checkpoint(self.args.output_dir)
+        if checkpoint and anchor_file(checkpoint).exists():  # a plain `Trainer`'s has none
+            self.anchor.resume(checkpoint)
+        result = super().train(resume_from_checkpoint, *args, **kwargs)
+        if self.is_world_process_zero():
+            self.anchor.warn_unless_landed()
+        return result
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:  # first, since saving the model may push the folder to the hub
+            self.anchor.save(Path(output_dir or self.args.output_dir, FILE_NAME), warn=False)
+        super().save_model(output_dir, _internal_call)
+
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if not all("visits" in batch and "attention_mask" in batch for batch in batches):
+        if not all("visits" in batch and _real(batch) is not None for batch in batches):
             raise InputError(
                 "A batch lacks `visits` or `attention_mask`. Train on `Windows`, or have your collator add both. If it "
                 "reads a column of spans, set `remove_unused_columns=False`."
             )
         if batches:
-            counts = torch.stack([self.anchor.count(batch["visits"], batch["attention_mask"]) for batch in batches])
+            counts = torch.stack([self.anchor.count(batch["visits"], _real(batch)) for batch in batches])
             self._totals = self.accelerator.reduce(counts.sum(0).to(device), "sum").cpu()
         return batches, items
 
@@ -66,10 +96,10 @@ class AnchorTrainer(_Trainer):
         if "visits" not in inputs:  # evaluation
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         with self.anchor.watch() as states:
-            loss, outputs = super().compute_loss(model, _without_visits(inputs), True, num_items_in_batch)
-        anchored = self.anchor.loss(states, inputs["visits"], inputs["attention_mask"], self._totals)
-        loss = loss + anchored * self._divisor(num_items_in_batch)
-        return (loss, outputs) if return_outputs else loss
+            result = super().compute_loss(model, _for_model(inputs), return_outputs, num_items_in_batch)
+        anchored = self.anchor.loss(states, inputs["visits"], _real(inputs), self._totals)
+        anchored = anchored * self._divisor(num_items_in_batch)
+        return (result[0] + anchored, result[1]) if return_outputs else result + anchored
 
     def _divisor(self, items: Any) -> int:
         """What the loss will be divided by, on its way to the optimiser."""
@@ -79,14 +109,10 @@ class AnchorTrainer(_Trainer):
         return self.accelerator.num_processes * (1 if scaled else self.current_gradient_accumulation_steps)
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().prediction_step(model, _without_visits(inputs), *args, **kwargs)
+        return super().prediction_step(model, _for_model(inputs), *args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:
-            kept = self.anchor.pull_kept()
-            logs.update({f"pull_kept/{label}": share for label, share in kept.items() if not math.isnan(share)})
+            for name, values in {"pull_kept": self.anchor.pull_kept(), "margin": self.anchor.margins()}.items():
+                logs.update({f"{name}/{label}": value for label, value in values.items() if not math.isnan(value)})
         super().log(logs, start_time)
-
-
-def _without_visits(inputs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in inputs.items() if name != "visits"}

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..anchor import label_on
 from ..lab.config import refuse_unknown
 from ..lab.errors import InputError
 from ..tape import Tape
@@ -62,13 +63,14 @@ def view_cosines(
 # %% ../../nbs/lib/probes/fragments.ipynb #185cd6f7
 def fragment_lean(cosines_of: CosinesOf, tape: Tape, label: int | str, window: int, count: int = 512) -> float:
     """The mean cosine on trailing fragments of the spans that do not have `label`."""
-    return float(np.nanmean(view_cosines(cosines_of, tape, ~tape.labelled(label), window, "fragment", count)))
+    own = tape.labelled(label_on(tape, label))
+    return float(np.nanmean(view_cosines(cosines_of, tape, ~own, window, "fragment", count)))
 
 
 def span_margin(
     cosines_of: CosinesOf, tape: Tape, label: int | str, window: int, part: Part = "opening", count: int = 512
 ) -> float:
     """The cosine at the best position in view, on spans with `label` less on the other spans."""
-    own = tape.labelled(label)
+    own = tape.labelled(label_on(tape, label))
     ours, others = (view_cosines(cosines_of, tape, spans, window, part, count) for spans in (own, ~own))
     return float(np.nanmax(ours, 1).mean() - np.nanmax(others, 1).mean())
