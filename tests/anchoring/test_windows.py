@@ -68,11 +68,13 @@ def test_an_evaluation_set_stays_the_same():
 def test_a_batchs_visits_are_those_of_its_tokens(packing):
     batch = collate(list(Windows(TAPE, 16, 20, packing=packing)))
     ids, mask = batch["input_ids"], batch["attention_mask"]
-    spans = []
+    spans, listed = [], []
     for offset in ids[:, 0].tolist():
         near = np.flatnonzero(abs(START - offset) < 30)
         spans.append([(s := START[i] - offset, s + TAPE.length[i], TAPE.label[i], (s + 1, s + 3)) for i in near])
-    for name, expected in vars(weigh_spans(spans, mask).visits).items():
+        listed.extend(near)
+    weighed = weigh_spans(spans, mask)
+    for name, expected in (vars(weighed.visits) | {"span": np.take(listed, weighed.span)}).items():
         np.testing.assert_array_equal(getattr(batch["visits"], name), expected, err_msg=name)
     assert mask.all() == (packing == "random")
     target = (mask == 1) & (torch.arange(16) > 0)
