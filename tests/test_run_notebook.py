@@ -90,6 +90,7 @@ def test_in_a_terminal_with_piped_input_after_kills_and_after_an_edit(project):
         ("study.ipynb -p study crpo", "Did you mean 'crop'?"),
         ("audit.ipynb -p corpus rows.jsonl -p tokenizer any -p text_column txt", "`txt`"),
         ("filter.ipynb -p data rows.jsonl -p model any -p basis any -p text_column txt", "no column `txt`"),
+        ("filter.ipynb -p data rows.jsonl -p model any -p basis any -p groups lable", "Did you mean 'label'?"),
     ],
 )
 def test_a_mistake_is_one_line_needs_no_torch_and_leaves_nothing(project, command, message):

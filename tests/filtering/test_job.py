@@ -247,6 +247,16 @@ def test_a_file_of_the_users_is_not_replaced(config, tmp_path):
     job.select(job.score())
     with pytest.raises(InputError, match="would be replaced"):
         FilterJob(config.but(data=job.kept_path))
+    with pytest.raises(InputError, match="would be replaced"):
+        FilterJob(config.but(data=job.folder / "*.jsonl"))
+
+
+def test_columns_are_checked_by_name_or_pattern_and_unlabelled_rows_are_counted():
+    config = Filter(data="x", model="m", basis="b", loss="classification", feature_columns="PIXEL*,a[0]", groups="Kind")
+    config.check_columns(["pixel1", "a[0]", "kind"])
+    with pytest.raises(InputError, match="Unknown column 'PIXEL"):
+        config.check_columns(["pxl1", "a[0]", "kind"])
+    assert "1 have no label" in count_rows(np.array(["whole", "unlabelled"]))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@
 __all__ = ['LOSSES', 'Text', 'Texts', 'SELECTION', 'PATHS', 'Filter']
 
 # %% ../../nbs/lib/filtering/config.ipynb #40861d60
+import fnmatch
 import glob
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +18,7 @@ from ..lab.config import Config, refuse_unknown
 from ..lab.errors import InputError
 from ..lab.machine.settings import output_folder
 from ..lab.notebook.parameters import Names
+from ..lab.reading.columns import plain
 
 # %% ../../nbs/lib/filtering/config.ipynb #9cbc9fe9
 LOSSES = "causal_lm", "completion", "classification"
@@ -83,7 +86,7 @@ class Filter(Config):
     def _complete(self) -> Self:
         if self.data is None:
             if given := [name for name in (*PATHS, "sources") if getattr(self, name)]:
-                raise ValueError(f"`{given[0]}` needs `data`, the JSON Lines, CSV or Parquet file to filter.")
+                raise ValueError(f"`{given[0]}` needs `data`, the file to filter.")
             if self.loss != "causal_lm":
                 raise ValueError("The bundled example has its own `loss`. Give `data` to use another.")
         elif not (self.model or self.origin):
@@ -103,13 +106,20 @@ class Filter(Config):
         scoring = {name: value for name, value in self if name not in SELECTION}
         return output_folder(self.out, Filter(**scoring | short).slug("filter"))
 
+    def check_columns(self, found: Collection[str]) -> None:
+        """Refuse an `id_column`, `groups` or `feature_columns` that names none of the columns `found`."""
+        named = [self.id_column, self.groups != "auto" and self.groups, *(self.feature_columns or ())]
+        own = [plain(name) for name in found]
+        unknown = [name for name in named if name and plain(name) not in own and not fnmatch.filter(own, plain(name))]
+        refuse_unknown("column", unknown, found)
+
     def source_paths(self) -> list[str]:
         """`sources` with its patterns expanded, each once, and without the origin."""
         found: dict[Path, str] = {}
         for source in self.sources or ():
             path = Path(source).expanduser()
-            plain = path.exists() or not glob.has_magic(source)
-            if not (matches := [str(path)] if plain else sorted(glob.glob(str(path)))):  # noqa: PTH207
+            literal = path.exists() or not glob.has_magic(source)
+            if not (matches := [str(path)] if literal else sorted(glob.glob(str(path)))):  # noqa: PTH207
                 raise InputError(f"`sources` pattern {source} matches nothing. Paths start from {Path.cwd()}.")
             found |= {Path(match).resolve(): match for match in matches}
         origin = self.origin and Path(self.origin).expanduser().resolve()

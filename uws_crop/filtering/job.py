@@ -37,7 +37,7 @@ from ..lab.records import digest
 from ..subspace import Basis, fit_basis, leave_one_out, select
 from ..subspace.fit import identifiable
 from ..subspace.scores import columns, score_batches
-from ..subspace.sources.checkpoints import locate
+from ..subspace.sources.files import locate
 
 # %% ../../nbs/lib/filtering/job.ipynb #807bc327
 def _contents(name: str) -> list[str]:
@@ -124,7 +124,8 @@ class FilterJob:
         self._options = _fit_options(config, len(self.sources))
         self._job = _job(config, self.model, self.task.digest)
         self._results = [JOURNAL, _SCORES, *(path.name for path in self.rows.outputs(self.kept_path))]
-        given = {Path(path).expanduser().resolve() for path in (config.data, config.basis) if path}
+        inputs = [config.basis, *(shard.path for shard in self.rows.file.shards)]
+        given = {Path(path).expanduser().resolve() for path in inputs if path}
         for path in (self.folder / name for name in (*self._results, _BASIS)):
             if path.resolve() in given:
                 raise InputError(f"{path} is an input, and would be replaced. Choose another `out`.")

@@ -22,6 +22,7 @@ def count_rows(status: np.ndarray) -> str:
         "truncated": "are truncated, and scored on what fits",
         "cut to nothing": "have nothing left to score after truncation (raise `max_length`), and are not kept",
         "empty": "are empty or too short to predict anything, and are not kept",
+        "unlabelled": "have no label, and are not kept",
     }
     lines = [f"{scorable(status).sum():,} of {len(status):,} rows can be scored."]
     return " ".join(lines + [f"{counts[name]:,} {note}." for name, note in notes.items() if name in counts])
