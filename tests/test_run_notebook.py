@@ -2,10 +2,10 @@ import json
 import os
 import pty
 import runpy
-import signal
-import sys
 import shutil
+import signal
 import subprocess
+import sys
 
 import click
 import nbformat

@@ -79,9 +79,9 @@ def test_with_no_out_each_audit_has_its_own_folder(corpus, tmp_path, monkeypatch
         ({"windows": "64,0"}, "Bad `windows`"),
         ({"windows": "64-512"}, "Bad `windows`"),
         ({"packing": "chunk"}, "Did you mean 'chunks'"),
-        ({"corpus": ""}, "`corpus` must be one"),
-        ({"corpus": "missing.jsonl"}, "Cannot read missing.jsonl"),
-        ({"corpus": "notes.txt"}, r"`corpus` must be one \.jsonl"),
+        ({"corpus": ""}, "Bad `corpus`"),
+        ({"corpus": "missing.jsonl"}, "no file at missing.jsonl"),
+        ({"corpus": __file__}, r"`corpus` must be .*\.jsonl"),
         ({"tokenizer": __file__}, "is a file"),
     ],
 )

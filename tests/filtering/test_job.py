@@ -95,8 +95,10 @@ def test_sources_of_noise_are_said_to_tell_nothing(config, tmp_path):
     assert "no more than a random one" in against_random(FilterJob(config.but(sources=f"{tmp_path}/noise-*")).score())
 
 
-def test_agreement_is_refused_for_a_model_from_another_start(config):
-    stranger = config.but(weights=None, seed=1)
+def test_agreement_is_refused_for_a_model_from_another_start(config, tmp_path):
+    torch.manual_seed(1)
+    save_file(example.Model().state_dict(), tmp_path / "stranger.safetensors")
+    stranger = config.but(weights=tmp_path / "stranger.safetensors")
     with pytest.raises(InputError, match="look unrelated"):
         FilterJob(stranger).score()
     assert FilterJob(stranger.but(by="share")).score().share.notna().all()
@@ -263,7 +265,7 @@ def test_columns_are_checked_by_name_or_pattern_and_unlabelled_rows_are_counted(
     ("change", "message"),
     [
         ({"data": None}, "needs `data`"),
-        ({"data": "absent.csv"}, "Cannot read absent.csv"),
+        ({"data": "absent.csv"}, "no file at absent.csv"),
         ({"sources": None}, "one of `sources`"),
         ({"sources": "absent/*"}, "matches nothing"),
         ({"loss": "causal"}, "Did you mean 'causal_lm'"),

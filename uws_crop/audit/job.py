@@ -9,6 +9,9 @@ __all__ = ['Audit', 'audit_in_folder']
 import time
 from dataclasses import fields
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, InstanceOf
 
 from . import Windowing, audit
 from .example import example_documents
@@ -24,7 +27,7 @@ from ..lab.records import Record, digest, environment, make_record
 class Audit(Columns, Windowing):
     """The parameters of `audit.ipynb`. With no `corpus` it audits a generated example."""
 
-    corpus: str | Path | None = None
+    corpus: Annotated[str, Field(min_length=1)] | InstanceOf[Path] | None = None
     tokenizer: str | Path | None = None
     separate: bool = True
 
