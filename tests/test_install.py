@@ -103,8 +103,9 @@ def test_init_works_in_the_checkout_and_names_a_bad_folder(tmp_path):
 
 
 def test_every_module_imports_without_the_extras(user):
-    (line,) = user(f"python -c {shlex.quote(IMPORT_ALL)}").splitlines()  # but for the subclass of `Trainer`
-    assert line.startswith("uws_crop.anchoring.trainer ") and line.endswith('"uws-crop[hf]"')
+    lines = user(f"python -c {shlex.quote(IMPORT_ALL)}").splitlines()  # but for the subclasses of `Trainer`
+    assert [line.split()[0] for line in lines] == ["uws_crop.anchoring.sft", "uws_crop.anchoring.trainer"]
+    assert all(line.endswith('"uws-crop[hf]"') for line in lines)
 
 
 def test_a_run(user):
