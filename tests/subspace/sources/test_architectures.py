@@ -6,16 +6,20 @@ By default one small family is tried for each kind of rule that several share. `
 import copy
 import os
 import re
+from contextlib import suppress
+from itertools import chain
 
 import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 from transformers import conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import fit_basis, score
+from uws_crop.subspace.sources.architecture import conversions
 from uws_crop.subspace.sources.checkpoints import open_checkpoint
 
 RULES = conversion_mapping._build_checkpoint_conversion_mapping()
@@ -45,23 +49,30 @@ def classes_of(family):
     return [*(stem + head for head in heads), str(MODEL_MAPPING_NAMES.get(family))]
 
 
-def tiny(family):
-    """A model of the family with random weights, or `None` if its default config cannot be made small."""
-    for name in classes_of(family):
-        for sizes in SMALL, {key: size for key, size in SMALL.items() if "layers" not in key}:
-            try:
+def blanks(family):
+    """Models of the family on the meta device, shrunk in each way that its default config allows."""
+    for kept in "none", "layers", "size|heads", "size|heads|layers":
+        sizes = {key: size for key, size in SMALL.items() if "vocab" in key or not re.search(kept, key)}
+        for name in classes_of(family):
+            with suppress(Exception):
                 kind = getattr(hf, name)
                 with torch.device("meta"):
                     model = kind(shrink(kind.config_class(), sizes))
-                model.config.validate()
-            except Exception:
-                continue
-            if model.num_parameters() < 2e7:
-                model.to_empty(device="cpu").tie_weights()
-                for tensor in model.state_dict().values():
-                    tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
-                return model
-    return None
+                yield model
+                break
+
+
+def reloaded(model, folder):
+    """What `from_pretrained` makes of the model, saved with random weights; `None` if it is large or invalid."""
+    if model.num_parameters() > 2e7:
+        return None
+    with suppress(Exception):
+        model = copy.deepcopy(model).to_empty(device="cpu")
+        model.tie_weights()
+        for tensor in model.state_dict().values():
+            tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder, output_loading_info=True)
 
 
 def families():
@@ -86,15 +97,19 @@ def assert_read_as_loaded(folder, loaded, report):
 
 @pytest.mark.parametrize("group", families(), ids=lambda group: group[0])
 def test_a_family_is_read_as_transformers_loads_it(group, tmp_path):
-    if (model := next(filter(None, map(tiny, group)), None)) is None:
-        pytest.skip("its default config cannot be made small")
-    try:
-        model.save_pretrained(tmp_path)
-        loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
-    except Exception as error:
-        pytest.skip(f"transformers cannot reload it at this size: {error!r:.80}")
-    assert_read_as_loaded(tmp_path, loaded, report)
-    (tmp_path / "model.safetensors").unlink()
+    first = None
+    for model in chain.from_iterable(map(blanks, group)):
+        first = first or model
+        if loaded := reloaded(model, tmp_path):
+            assert_read_as_loaded(tmp_path, *loaded)
+            (tmp_path / "model.safetensors").unlink()
+            return
+    if first is None:
+        pytest.skip("transformers cannot build it from its default config")
+    stored = revert_weight_conversion(first, first.state_dict())  # too large for values, so names and shapes
+    steps = set(conversions(stored, first, saved=True).values())
+    shapes = {name: tensor.shape for step in steps for name, tensor in step(stored.get).items()}
+    assert shapes == {name: tensor.shape for name, tensor in first.state_dict().items()}
 
 
 SIZES = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}

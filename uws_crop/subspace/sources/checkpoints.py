@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...lab.errors import InputError
-from .architecture import Conversion, architecture_in, conversions
+from .architecture import Conversion, architecture_in, conversions, is_class_saved
 from .files import locate, main_file, mapped, shards_of, weights_in
 from .names import listed, match, unwrapped
 
@@ -75,7 +75,7 @@ class Checkpoint:
         blanks = {key: torch.empty(shape, dtype=self.dtypes[key], device="meta") for key, shape in self.shapes.items()}
         addresses = dict(self._addresses)
         tensors = {key: blank for key, blank in blanks.items() if key not in steps}
-        if saved and type(model).__name__ in (model.config.architectures or ()):
+        if saved and is_class_saved(model):
             self.unused = set(tensors)
         for step in dict.fromkeys(steps[key] for key in blanks if key in steps):
             try:
