@@ -32,6 +32,8 @@ def shrink(config, sizes):
     for key, value in list(vars(config).items()):
         if isinstance(value, hf.PreTrainedConfig):
             shrink(value, sizes)
+        elif value is None and re.fullmatch(r"vocab_size|pad_token_id|n_\w+_experts|num_experts_per_tok", key):
+            setattr(config, key, 2)
         elif type(value) is int:
             setattr(config, key, min([value, *(size for name, size in sizes.items() if re.fullmatch(name, key))]))
     for value in vars(config).values():
@@ -147,7 +149,7 @@ def family_of(name, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["GPTNeoXForCausalLM", "ViTForImageClassification", "Dinov2Model", "MixtralForCausalLM"]
+    "name", ["GPTNeoXForCausalLM", "ViTForImageClassification", "Dinov2Model", "DINOv3ViTModel", "MixtralForCausalLM"]
 )
 def test_folders_bare_files_and_state_dicts_give_the_basis_of_the_models(name, tmp_path):
     (base, *tuned), (origin, *folders) = family_of(name, tmp_path)

@@ -84,9 +84,10 @@ def conversions(keys: Collection[str], model: Any, saved: bool = False) -> dict[
         elif as_stored[key] in expected:
             outcomes[key] = as_stored[key], None
 
+    uneven = len({len(as_stored[key]) - len(key) for key in outcomes}) > 1  # only some keys gain or lose a prefix
     respelt = any(as_stored[key] not in expected for key in outcomes)
     changed = any(outcome != (as_stored[key], None) for key, outcome in outcomes.items())
-    if not (changed if saved else respelt):
+    if not (uneven or (changed if saved else respelt)):  # `match` sees to a prefix that all share
         return {key: Conversion(model, key, None, "", {key: key}) for key in outcomes}
     held = all(key.startswith(f"{base}.") and not name.startswith(f"{base}.") for key, (name, _) in outcomes.items())
     held &= not (saved and is_class_saved(model))

@@ -38,7 +38,7 @@ def _check_values(tensors: Mapping[str, Tensor], label: str) -> None:
             f"{label} has no values for {listed(absent)}: they are offloaded, or on the meta device. "
             "Pass its path instead."
         )
-    if empty := [name for name, tensor in tensors.items() if not tensor.numel() and re.search("weight$|lora_", name)]:
+    if empty := [name for name, t in tensors.items() if t.shape == (0,) and re.search("weight$|lora_", name)]:
         raise InputError(
             f"{label} holds empty tensors for {listed(empty)}, as a model that DeepSpeed or FSDP has sharded does. "
             "Gather its weights, and save it again."
