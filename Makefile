@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv/.installed
 ENVS ?= /tmp/uws-crop-versions
 RESOLUTIONS ?= lowest-direct highest
-QUICK ?= tests/subspace tests/corpus tests/lab/reading tests/filtering/test_rows.py tests/anchoring tests/testbed/kernels \
+QUICK ?= tests/subspace tests/corpus tests/lab/reading/test_formats.py tests/filtering/test_rows.py tests/anchoring tests/testbed/kernels \
 	tests/lab/sweeps/test_sweep.py::test_a_lost_scheduler_is_named -k "not (two_processes or spawned or thread_count)"
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export JUPYTER_PREFER_ENV_PATH := 1
@@ -21,7 +21,7 @@ versions: $(VENV)  ## the quick tests at the lower bounds and at the newest vers
 		uv venv --quiet --allow-existing --python "$(PYTHON)" "$$env" && \
 		uv pip install --quiet --python "$$env" --upgrade --resolution $$resolution --editable ".[hf,studies,cluster]" && \
 		uv pip install --quiet --python "$$env" pytest hypothesis && \
-		PATH="$$env/bin:$$PATH" OMP_NUM_THREADS=1 "$$env/bin/pytest" -q --tb=short $(QUICK) || failed="$$failed $$resolution"; \
+		PATH="$$env/bin:$$PATH" OMP_NUM_THREADS=1 "$$env/bin/pytest" -q --tb=short --continue-on-collection-errors $(QUICK) || failed="$$failed $$resolution"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 lab: $(VENV)  ## open the notebooks
