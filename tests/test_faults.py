@@ -18,7 +18,7 @@ import torch
 from commands import ROOT, wait_until, weights_hash
 from safetensors.torch import load_file, save_file
 
-from uws_crop import runs
+from uws_crop import run_folder
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.jobs.files import claim, replacing
 from uws_crop.lab.machine import memory
@@ -38,9 +38,9 @@ def quick(monkeypatch, tmp_path):
     """A checkpoint at every step and no probes, so that most of a run is spent writing."""
     measures = {"fragment_lean": 0.0, "op_margin": 0.0}
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runs, "POINT_STEPS", 1)
-    monkeypatch.setattr(runs, "probe", lambda *_: measures)
-    monkeypatch.setattr(runs, "quick_alignment", lambda *_: measures)
+    monkeypatch.setattr(run_folder, "POINT_STEPS", 1)
+    monkeypatch.setattr(run_folder, "probe", lambda *_: measures)
+    monkeypatch.setattr(run_folder, "quick_alignment", lambda *_: measures)
     monkeypatch.setattr(sweep, "executor", lambda *_: ThreadPoolExecutor(1))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a forked process has no other
@@ -95,7 +95,7 @@ def kill_twenty_times(job):
 def interrupted(recipe, out, monkeypatch):
     """Leave a run with its last checkpoint and no record."""
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(runs, "probe", lambda *_: 1 / 0)
+        patch.setattr(run_folder, "probe", lambda *_: 1 / 0)
         run_in_folder(recipe, out)
     return Path(out, "checkpoint.safetensors")
 
@@ -243,7 +243,7 @@ def test_a_sweep_starts_only_the_workers_that_fit(monkeypatch):
         workers.executor(4, device="cpu", job_bytes=10**9).__enter__()
 
     class Huge:
-        arms, seeds, run = {"huge": Recipe(width=2048, depth=64)}, [0], runs.run
+        arms, seeds, run = {"huge": Recipe(width=2048, depth=64)}, [0], run_folder.run
 
     Path("settings.ini").write_text("[uws-crop]\ndevice = cpu")
     with pytest.raises(InputError, match="One run needs"):

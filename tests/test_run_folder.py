@@ -9,7 +9,7 @@ import torch
 from commands import ROOT, weights_hash
 from safetensors.torch import load_file, save_file
 
-from uws_crop import runs
+from uws_crop import run_folder
 from uws_crop.lab.errors import InputError
 from uws_crop.run_folder import load_model, run_in_folder
 from uws_crop.testbed.engine import KERNEL_STEPS
@@ -22,7 +22,9 @@ TINY = Recipe(steps=2, width=8, depth=1, batch=2)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runs, "probe", lambda model, recipe, engine: runs.quick_alignment(model, recipe.op, engine))
+    monkeypatch.setattr(
+        run_folder, "probe", lambda model, recipe, engine: run_folder.quick_alignment(model, recipe.op, engine)
+    )
 
 
 def contents(folder):
@@ -36,8 +38,15 @@ def test_the_kernels_resume_exactly(monkeypatch):
         patch.setattr(Trainer, "step", lambda self: step(self) + 0 / (self.done - 120))
         run_in_folder(recipe, "broken")
     folder, record = run_in_folder(recipe, "broken")
-    assert record["result"] == expected["result"] == runs.run(recipe)["result"]
+    assert record["result"] == expected["result"] == run_folder.run(recipe)["result"]
     assert weights_hash(folder) == weights_hash(unbroken)
+
+
+def test_a_run_is_resumed_only_by_the_routines_that_began_it(monkeypatch):
+    run_in_folder(TINY, "out")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    with pytest.raises(InputError, match="choice of routines differs"):
+        run_in_folder(TINY, "out")
 
 
 def test_another_run_is_never_resumed_or_overwritten(tmp_path, monkeypatch):
@@ -131,7 +140,7 @@ def test_saved_weights_are_the_trained_model():
     folder, record = run_in_folder(TINY.but(tied=True, newline_mask=True))
     model, recipe = load_model(folder / "weights.safetensors")
     assert model.readout is None and model.separator == 229
-    assert runs.quick_alignment(model, recipe.op) == record["result"]["final"]
+    assert run_folder.quick_alignment(model, recipe.op) == record["result"]["final"]
     torch.save({}, folder / "weights.safetensors")
     with pytest.raises(InputError, match="cannot be read as a run's"):
         load_model(folder / "weights.safetensors")

@@ -7,7 +7,7 @@ import oracle
 import pytest
 
 from uws_crop.probes import alignment
-from uws_crop.runs import probe
+from uws_crop.run_folder import probe
 from uws_crop.testbed import probe_lines as lines
 from uws_crop.testbed import task_probes as task
 from uws_crop.testbed.engine import EAGER

@@ -10,6 +10,7 @@ import hashlib
 from copy import deepcopy
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,19 @@ class Fragments(Config):
     steps: PositiveInt = 200  # of 16 windows, in each continuation
     rank: PositiveInt = 8
     lines: int = Field(256, ge=1, le=2000)  # scored in each pattern
+
+    def weights(self) -> Path:
+        """The file of the model that is continued."""
+        if not (path := load_settings().data / self.model).is_file():
+            raise InputError(f"{path} is missing. Run this study in a clone, or set `data` in settings.ini to one's.")
+        return path
+
+    def engine(self) -> Engine:
+        """What the continuations train with."""
+        return choose_engine(load_settings(), self.steps * self.sources)
+
+    def facts(self) -> dict[str, str]:
+        return self.engine().facts | {"model": hashlib.sha256(self.weights().read_bytes()).hexdigest()}
 
 
 seeds = range(3)
@@ -95,10 +109,8 @@ def _summarise(scores: dict[tuple[str, int, int], pd.DataFrame]) -> dict[str, An
 @recorded("fragments")
 def run(config: Fragments) -> Result:
     """Fit the basis, and score every visit pattern."""
-    settings = load_settings()
-    if not (path := settings.data / config.model).is_file():
-        raise InputError(f"{path} is missing. Run this study in a clone, or set `data` in settings.ini to a clone's.")
-    (model, recipe), engine = load_model(path), choose_engine(settings, config.steps * config.sources)
+    model, recipe = load_model(config.weights())
+    engine = config.engine()
     brief = recipe.but(policy=config.policy, anchor=config.anchor, steps=config.steps, batch=16)
     brief = brief.but(label_rate=4 * recipe.label_rate, learning_rate=recipe.learning_rate / 5)
     rng = np.random.default_rng([config.seed, 5])
@@ -118,7 +130,7 @@ def run(config: Fragments) -> Result:
 
     result = _summarise(scores) | {
         "mean_model": quick_alignment(mean, recipe.op),
-        "model_sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+        "model_sha256": config.facts()["model"],
     }
     return Result(result, engine.precision, engine.device)
 

@@ -48,6 +48,9 @@ class Language(Selection):
     warm_up: PositiveInt = 8
     steps: PositiveInt = 256
 
+    def facts(self) -> dict[str, str]:
+        return {"precision": mixed_precision()[1]}
+
 
 arms = {"junk": Language()}
 seeds = range(3)

@@ -59,6 +59,9 @@ class Text(Config):
     others: tuple[str, ...] = OTHERS
     probes: PositiveInt = 384  # held-out views or windows behind each measure
 
+    def facts(self) -> dict[str, str]:
+        return {"precision": mixed_precision()[1]}
+
 
 arms = {
     "control": Text(weight=0),

@@ -38,6 +38,9 @@ class Vision(Selection):
     warm_up: PositiveInt = 8
     steps: PositiveInt = 144
 
+    def facts(self) -> dict[str, str]:
+        return {"precision": mixed_precision()[1]}
+
 
 arms = {"flipped": Vision()}
 seeds = range(3)

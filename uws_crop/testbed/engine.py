@@ -35,11 +35,14 @@ class Engine:
 
     @property
     def facts(self) -> dict[str, str]:
-        """What decides how a result is rounded, so a run may be resumed only by an engine with the same."""
-        routines = "plain PyTorch" if self.ops.attend is PLAIN.attend else "kernels"
-        if self.device.type == "cpu":
-            routines += f" for {torch.backends.cpu.get_cpu_capability()}"
-        return {"device": self.device.type, "precision": self.precision, "routines": routines}
+        """What a result depends on, beyond its last digits."""
+        return {"device": self.device.type, "precision": self.precision}
+
+    @property
+    def routines(self) -> str:
+        """What decides the last digits too, so a run may be resumed only with the same."""
+        kind = "plain PyTorch" if self.ops.attend is PLAIN.attend else "kernels"
+        return f"{kind} for {torch.backends.cpu.get_cpu_capability()}" if self.device.type == "cpu" else kind
 
     def in_float32(self) -> "Engine":
         """The same engine with float32 products, for final measurements."""

@@ -104,7 +104,8 @@ class Recipe(Config):
         """The weights, with Adam's and a checkpoint's copies, and what each token keeps for the backward pass."""
         from uws_crop.testbed.engine import KERNEL_STEPS
 
-        if self.steps < KERNEL_STEPS:  # plain PyTorch keeps more states, and a row of the mask in every block
+        # Plain PyTorch keeps more states, and a row of the mask in every block.
+        if self.steps < KERNEL_STEPS or not load_settings().kernels:
             token = self.depth * (30 * self.width + self.window) + 4 * VOCABULARY
         else:
             token = self.depth * 13 * self.width + VOCABULARY

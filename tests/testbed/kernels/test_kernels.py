@@ -95,7 +95,7 @@ def test_without_bfloat16_the_engine_falls_back_and_says_why(monkeypatch):
 def test_the_kernels_can_be_switched_off():
     on, off = (engine.choose_engine(Settings(device="cpu", kernels=value)) for value in ("on", "Off"))
     assert off.ops.attend is ops.attend is not on.ops.attend
-    assert on.facts != off.facts
+    assert on.routines != off.routines
 
 
 def test_if_the_kernels_cannot_be_compiled_the_engine_falls_back_and_says_why():

@@ -9,7 +9,7 @@ __all__ = ['seeds', 'arms', 'verdicts']
 import pandas as pd
 
 from ...lab.sweeps.study import Records
-from ...runs import run  # noqa: F401  (one of the four names of a study)
+from ...run_folder import run  # noqa: F401  (one of the four names of a study)
 from .gates import GATES, scalars
 from .published import VERDICTS
 from ..shared.support import judge_gates
