@@ -114,8 +114,6 @@ def _classification(config: Filter, rows: Rows, model: Any) -> Task:
             return [torch.from_numpy(features[batch]).to(dtype)]
     else:
         texts, tokenizer = texts_in(rows, config.text_column, "text_column"), load_encoder(config, model)
-        if getattr(getattr(model, "config", None), "pad_token_id", 0) is None:
-            model.config.pad_token_id = tokenizer.pad  # by which a decoder finds each text's last token
         tokens = tokenize([texts], tokenizer, config.max_length, model, closed=True)
         inputs, content, lengths, widths = tokens.batch, [tokens.ids, tokens.lengths], tokens.lengths, tokens.widths
         status = tokens.status(scorable=lengths > 0, empty=[not text.strip() for text in texts])

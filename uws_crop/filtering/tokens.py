@@ -19,7 +19,7 @@ from torch import Tensor
 from .models import Encoder, text_config
 from .rows import Rows
 from ..lab.errors import InputError
-from ..lab.reading.rows import as_text
+from ..lab.reading.columns import as_text
 
 # %% ../../nbs/lib/filtering/tokens.ipynb #7cb5b8d2
 def texts_in(rows: Rows, name: str, parameter: str) -> list[str]:

@@ -10,7 +10,7 @@ import json
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from .rows import Row, as_text, quoted
+from .columns import Row, as_text, quoted
 
 # %% ../../../nbs/lib/lab/reading/messages.ipynb #87149948
 Message = dict[str, Any]

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 from ..errors import InputError
 from .columns import Row, quoted, with_names
-from .columns import as_text as as_text
 from .formats import FORMATS, Shard
 from .streams import UNPACKERS, format_of
 
