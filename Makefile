@@ -3,7 +3,8 @@ VENV := .venv/.installed
 ENVS ?= /tmp/uws-crop-versions
 RESOLUTIONS ?= lowest-direct highest
 QUICK ?= tests/subspace tests/corpus tests/lab/reading/test_formats.py tests/filtering/test_rows.py tests/anchoring tests/testbed/kernels \
-	tests/lab/sweeps/test_sweep.py::test_a_lost_scheduler_is_named -k "not (two_processes or spawned or thread_count)"
+	tests/lab/sweeps/test_sweep.py::test_a_lost_scheduler_is_named \
+	--ignore tests/anchoring/test_sft.py -k "not (two_processes or spawned or thread_count)"
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export JUPYTER_PREFER_ENV_PATH := 1
 
