@@ -9,7 +9,7 @@ __all__ = ['Group', 'Rule', 'rule_for']
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -214,10 +214,16 @@ _RULES: dict[str, tuple[Callable[[Node, int], Rule | None], str]] = {
 }
 
 
+@cache
+def _saves(kind: type, reads: str) -> bool:
+    """Asked of the class, since reading a checkpointed tensor uses it up."""
+    return all(hasattr(kind, f"_saved_{name}") for name in reads.split())
+
+
 def rule_for(node: Node, slot: int) -> Rule | None:
     """The rule for one operand of a real-valued, non-empty operation, if there is one."""
     make, reads = _RULES.get(node.name(), (None, ""))
     if make is None or node._input_metadata[0].dtype.is_complex or 0 in output_shape(node):
         return None
-    # Ask the class, since reading a checkpointed tensor uses it up.
-    return make(node, slot) if all(hasattr(type(node), f"_saved_{name}") for name in reads.split()) else None
+    kind: type = type(node)
+    return make(node, slot) if _saves(kind, reads) else None
