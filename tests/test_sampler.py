@@ -129,13 +129,64 @@ def test_the_anchor_on_spans_of_any_length_and_in_micro_batches(spans, window, p
     cosines = torch.rand(3, 6, window, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2 - 1
     expected = 0
     for i, weight in enumerate(weigh(policy, visits).weight):
-        first = max(visits.first[i], visits.evidence[i, 0]) if policy == "knowable" else visits.first[i]
+        first = max(visits.first[i], visits.evidence[i, 0]) if policy in ("knowable", "grounded") else visits.first[i]
         if weight:
             pooled = cosines[:, visits.row[i], visits.origin[i] + first : visits.origin[i] + visits.last[i] + 1]
             expected += weight * -0.1 * ((pooled - 1) / 0.1).exp().mean(1).log().mean().item() / len(visits)
     assert anchor_loss(cosines, make_pools(visits, policy)).item() == pytest.approx(expected)
     halves = (make_pools(visits[chosen], policy, len(visits)) for chosen in (visits.row < 2, visits.row >= 2))
     assert sum(anchor_loss(cosines, pools).item() for pools in halves) == pytest.approx(expected)
+
+
+early = st.tuples(st.integers(1, 12), st.integers(-20, 11), st.integers(0, 15)).map(
+    lambda drawn: (drawn[0], min(drawn[1], drawn[0] - 1), min(drawn[1] + drawn[2], drawn[0] - 1))
+)  # a span's length, and the first and last position of evidence that may come before it
+
+
+@given(early, st.integers(1, 25))
+def test_evidence_before_its_span_against_every_offset_and_padding(shape, window):
+    length, opens, closes = shape
+    tape = Tape(np.arange(100), np.array([50]), np.array([length]), np.array([0]), np.array([[opens, closes]]))
+    evidence, most = set(range(50 + opens, 51 + closes)), window // 3 - 1
+    pulls, counts = Counter(), Counter()
+    for padding in range(max(most, 0) + 1):
+        batch = cut(tape, offset := np.arange(20, 70), np.full_like(offset, padding), window)
+        shown, chance = [set(row[padding:]) for row in batch.inputs[batch.visits.row]], 0.1 / most if padding else 0.9
+        expected = {
+            "grounded": [evidence <= each for each in shown],
+            "knowable": [bool(evidence & each) for each in shown],
+        }
+        for policy, weights in expected.items():
+            assert weigh(policy, batch.visits).weight.tolist() == weights
+            pulls[policy] += chance * sum(weights)
+        for pattern in zip(batch.visits.first, batch.visits.last, batch.visits.lead, strict=True):
+            counts[pattern] += chance
+    view, share = visit_patterns(length, window, (opens, closes))
+    measured = dict(zip(zip(view.first, view.last, view.lead, strict=True), share, strict=True))
+    assert measured == pytest.approx({pattern: count / counts.total() for pattern, count in counts.items()})
+    for policy, pull in pulls.items():
+        assert pull_kept(policy, window, length, (opens, closes)) == pytest.approx(pull / counts.total())
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=8), st.integers(12, 30))
+def test_whole_packing_keeps_each_question_with_its_answer(sizes, window):
+    asked, length = np.array(sizes).T
+    start = np.cumsum(asked + length) - length
+    tape = Tape(np.arange(100), start, length, np.arange(len(start)), np.stack([-asked, 0 * asked - 1], 1))
+    begin, end = pack_whole(tape, window)
+    visits = cut(tape, begin, np.zeros_like(begin), window, stop=end - begin).visits
+    assert weigh("grounded", visits).weight.tolist() == [1] * len(sizes)
+
+
+def test_grounded_is_whole_where_no_evidence_is_given():
+    view, _ = visit_patterns(9, 16)
+    assert np.array_equal(weigh("grounded", view), weigh("whole", view))
+
+
+@pytest.mark.parametrize(("evidence", "fault"), [((-6, -1), "before the tape"), ((0, 3), "after"), ((-1, -2), "ends")])
+def test_impossible_evidence_is_refused(evidence, fault):
+    with pytest.raises(InputError, match=fault):
+        Tape(np.arange(20), np.array([5]), np.array([3]), np.array([0]), np.array([evidence]))
 
 
 def test_a_long_window_costs_no_more_than_its_patterns():

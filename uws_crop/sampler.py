@@ -7,7 +7,7 @@ __all__ = ['PADDED_SHARE', 'Packing', 'View', 'Visits', 'Batch', 'cut', 'pack_wh
            'draw_labelled', 'visit_patterns']
 
 # %% ../nbs/lib/sampler.ipynb #f1186210
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, Self, get_args
 
@@ -28,6 +28,7 @@ class View:
     length: np.ndarray  # of the whole span
     window: int
     evidence: np.ndarray | None  # [visit, 2]: its first and last position, if the tape says
+    lead: np.ndarray | int = field(default=0, kw_only=True)  # tokens in view before the span, back to its evidence
 
     @property
     def visible(self) -> np.ndarray:
@@ -76,13 +77,16 @@ def cut(
     origin, length = tape.start[span] - offset[row], tape.length[span]
     first, last = np.maximum(padding[row] - origin, 0), np.minimum(shown[row] - origin, length) - 1
     evidence = None if tape.evidence is None else tape.evidence[span]
-    visits = Visits(first, last, length, window, evidence, tape.label[span], row, origin, span, tape.names)
+    lead = np.clip(origin - padding[row], 0, tape.lead[span])
+    visits = Visits(first, last, length, window, evidence, tape.label[span], row, origin, span, tape.names, lead=lead)
     return Batch(tokens[:, :-1], tokens[:, 1:], real[:, :-1], real[:, 1:], visits)
 
 # %% ../nbs/lib/sampler.ipynb #b73c1890
 def _runs(tape: Tape, window: int) -> tuple[np.ndarray, np.ndarray]:
     kept = np.where(tape.length <= window, tape.length, -(-window // 2))
-    start, end = tape.start, np.maximum.accumulate(tape.start + kept)
+    start = tape.start - np.where(tape.lead + kept <= window, tape.lead, 0)
+    order = start.argsort(kind="stable")
+    start, end = start[order], np.maximum.accumulate((tape.start + kept)[order])
     opens = np.ones(len(start), bool)
     opens[1:] = start[1:] >= end[:-1]
     start, end = start[opens], end[np.roll(opens, -1)]
@@ -145,6 +149,8 @@ def visit_patterns(
     length: int, window: int, evidence: tuple[int, int] | None = None, padded_share: float = PADDED_SHARE
 ) -> tuple[View, np.ndarray]:
     """Every way that a random window shows a span clear of the tape's ends, and each one's share of its visits."""
+    lead = 0 if evidence is None else min(max(-evidence[0], 0), window)
+    length += lead
     chances, chance = padding_chances(window, padded_share), np.zeros(window + 1)  # by the number of real tokens
     chance[window - np.arange(len(chances))] = chances
     ends, sizes = np.arange(1, min(window + 1, length)), np.flatnonzero(chance[: length - 1])
@@ -155,8 +161,10 @@ def visit_patterns(
     first = np.concatenate([[0], 0 * ends, length - ends, *(np.arange(1, length - size) for size in sizes)])
     last = first + np.concatenate([[length], ends, ends, middles]) - 1
     whole = chance[length:] @ np.arange(1, window - length + 2)
-    share = np.concatenate([[whole], one_end, one_end, chance[middles]])
+    share = np.concatenate([[whole], one_end, one_end, chance[middles]]) * (last >= lead)
     order = np.lexsort((last, first))
     kept = order[share[order] > 0]
     where = None if evidence is None else np.tile(evidence, (len(kept), 1))
-    return View(first[kept], last[kept], np.full(len(kept), length), window, where), share[kept] / share.sum()
+    first, last, lengths = first[kept] - lead, last[kept] - lead, np.full(len(kept), length - lead)
+    view = View(np.maximum(first, 0), last, lengths, window, where, lead=np.maximum(-first, 0))
+    return view, share[kept] / share.sum()

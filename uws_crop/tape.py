@@ -41,7 +41,9 @@ class Tape:
             if self.evidence.shape != (len(self.start), 2):
                 raise InputError("`evidence` needs a first and a last position for each span.")
             first, last = self.evidence.T
-            rules["has evidence that is not inside it"] = (first < 0) | (last < first) | (last >= self.length)
+            rules["has evidence that ends before it begins"] = last < first
+            rules["has evidence before the tape's start"] = self.start + first < 0
+            rules["has evidence after its own end"] = last >= self.length
         for fault, broken in rules.items():
             if broken.any():
                 raise InputError(f"Span {broken.argmax()} {fault}.")
@@ -50,6 +52,11 @@ class Tape:
     def end(self) -> np.ndarray:
         """The position after each span's last token."""
         return self.start + self.length
+
+    @cached_property
+    def lead(self) -> np.ndarray:
+        """How many tokens before each span its evidence begins."""
+        return np.zeros_like(self.length) if self.evidence is None else np.maximum(-self.evidence[:, 0], 0)
 
     @cached_property
     def _furthest_end(self) -> np.ndarray:
