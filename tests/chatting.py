@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -67,3 +68,30 @@ def loss_options(rows, loss):
     if loss == "all":
         return {"completion_only_loss": False}
     return {"assistant_only_loss": "messages" in rows[0]}
+
+
+def sequences(trainer):
+    """What the model is given, from the trainer's own collator: each sequence's tokens, and which are predicted."""
+    for row in trainer.train_dataset:
+        batch = trainer.data_collator([row])
+        ids, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
+        starts = np.flatnonzero(batch["position_ids"][0] == 0) if "position_ids" in batch else [0]
+        for start, end in pairwise([*starts, len(ids)]):
+            yield ids[start:end], [at > start and labels[at] != -100 for at in range(start, end)]
+
+
+def count_trained(trainer, tokenizer):
+    """How many tokens are predicted, and how many of those come before any `{` in their sequence.
+
+    In `make_chats` every question opens with `{`, so with a loss on answers alone those are the orphans.
+    """
+    trained = orphans = 0
+    for ids, predicted in sequences(trainer):
+        asked = [*tokenizer.convert_ids_to_tokens(ids), "{"].index("{")
+        trained, orphans = trained + sum(predicted), orphans + sum(predicted[:asked])
+    return trained, orphans
+
+
+def packing_options(packing, window):
+    """The settings of SFTTrainer that a packing stands for."""
+    return {"max_length": window} | ({} if packing == "truncate" else {"packing": True, "packing_strategy": packing})
