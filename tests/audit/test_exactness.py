@@ -27,7 +27,7 @@ def ranges(low, high):
 def documents(draw):
     size, spans = draw(st.integers(1, 30)), []
     for start, end in draw(st.lists(ranges(0, size), max_size=4)):
-        evidence = draw(st.none() | ranges(start, end))
+        evidence = draw(st.none() | ranges(start, end) | ranges(0, end))
         spans.append({"start": start, "end": end, "label": draw(st.sampled_from("ab")), "evidence": evidence})
     return {
         "text": "abcdefghijklmnopqrstuvwxyz0123"[:size],
@@ -54,19 +54,26 @@ def windows_of(corpus, packing, window):
     }[packing]
 
 
+def jagged(view):
+    """A user's own policy, whose weight jumps at every window."""
+    return (view.first + 2 * view.last + view.lead) % 5 / 4
+
+
 def by_enumeration(corpus, windows, window, spans):
     tape, visits = corpus.tape, []
     for span in spans:
         for places in windows:
             if seen := [at for at in range(tape.length[span]) if int(tape.start[span]) + at in places]:
-                visits.append((span, seen[0], seen[-1]))
-    span, first, last = np.array(visits, int).reshape(-1, 3).T
-    view = View(first, last, tape.length[span], window, None if tape.evidence is None else tape.evidence[span])
-    cuts = Counter(CUTS[a > 0, b < tape.length[i] - 1] for i, a, b in visits)
+                before = range(0 if tape.evidence is None else tape.evidence[span, 0], 0)
+                visits.append((span, seen[0], seen[-1], sum(int(tape.start[span]) + at in places for at in before)))
+    span, first, last, lead = np.array(visits, int).reshape(-1, 4).T
+    evidence = None if tape.evidence is None else tape.evidence[span]
+    view = View(first, last, tape.length[span], window, evidence, lead=lead)
+    cuts = Counter(CUTS[a > 0, b < tape.length[i] - 1] for i, a, b, _ in visits)
     kept, never = {}, {}
-    for policy in POLICIES:
-        if judged := [i for i in spans if policy != "knowable" or corpus.has_evidence[i]]:
-            weight, own = weigh(policy, view).weight, np.isin(span, judged)
+    for policy, function in (POLICIES | {"own:jagged": jagged}).items():
+        if judged := [i for i in spans if policy not in ("knowable", "grounded") or corpus.has_evidence[i]]:
+            weight, own = weigh(function, view).weight, np.isin(span, judged)
             kept[policy] = weight[own].mean() if own.any() else None
             never[policy] = len(set(judged) - set(span[weight > 0]))
     return {
@@ -84,7 +91,7 @@ def test_every_figure(corpus, window, block, many):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packings, "_BLOCK", block)
         patch.setattr(packings, "_MANY", many)
-        result = audit(corpus, window, windows=[])
+        result = audit(corpus, window, windows=[], policy=jagged)
     for packing in PACKINGS:
         windows, label = windows_of(corpus, packing, window), corpus.tape.label
         assert result["packings"][packing] == {
@@ -159,7 +166,10 @@ def test_the_recommendation_follows_the_lengths():
     assert "whole-span packing it would keep 100%" in advice([short] * 99, packing="chunks")[1]
     late = {"text": "." * 100, "spans": [[80, 90, "late"]]}
     assert "nothing labelled 'late'" in advice([short, late], packing="truncate")[1]
-    assert "knowable" in advice([short | {"evidence": [0, 1]}])[1]
+    assert "`grounded` instead" in advice([short | {"evidence": [0, 1]}])[1]
+    answered = {"text": "." * 20, "spans": [{"start": 10, "end": 20, "label": "answer", "evidence": [0, 8]}]}
+    policy, text = advice([short, answered] * 9)
+    assert policy == "grounded" and "9 spans have evidence before them" in text
 
 
 def test_what_cannot_be_audited():

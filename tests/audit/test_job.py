@@ -79,6 +79,8 @@ def test_with_no_out_each_audit_has_its_own_folder(corpus, tmp_path, monkeypatch
         ({"windows": "64,0"}, "Bad `windows`"),
         ({"windows": "64-512"}, "Bad `windows`"),
         ({"packing": "chunk"}, "Did you mean 'chunks'"),
+        ({"packing": "wrapped"}, "An audit of chats needs"),
+        ({"policy": "nowhere:mine"}, "Cannot load"),
         ({"corpus": ""}, "Bad `corpus`"),
         ({"corpus": "missing.jsonl"}, "no file at missing.jsonl"),
         ({"corpus": __file__}, r"`corpus` must be .*\.jsonl"),

@@ -23,23 +23,17 @@ from ..corpus import Corpus
 from ..lab.config import Config, refuse_unknown
 from ..lab.errors import InputError
 from ..lab.notebook.parameters import Numbers
+from ..policies import Policy
 
 # %% ../../nbs/lib/audit/index.ipynb #2bf0ecef
 MOST_LABELS, LONGEST_WINDOW = 10_000, 2**30
 
 
 class Windowing(Config):
-    """How training cuts the corpus, and the other windows to compare."""
+    """The window of training, and the others to compare."""
 
     window: int = Field(512, ge=1, le=LONGEST_WINDOW)
-    packing: str = "random"
     windows: Annotated[Numbers, Field(max_length=100)] | None = None
-
-    @field_validator("packing")
-    @classmethod
-    def _known_packing(cls, packing: str) -> str:
-        refuse_unknown("packing", [packing], PACKINGS)
-        return packing
 
     @field_validator("windows")
     @classmethod
@@ -69,6 +63,7 @@ def _describe(corpus: Corpus, window: int) -> dict[str, Any]:
         "tokens": len(tape.tokens),
         "spans": len(tape.start),
         "tokenless": {"spans": len(corpus.tokenless), "lines": np.unique(corpus.tokenless)[:10].tolist()},
+        "evidence_before": int((tape.lead > 0).sum()),
         "labels": dict(zip(corpus.labels, labels.to_dict("records"), strict=True)),
     }
 
@@ -91,19 +86,25 @@ def _refuse_labels(corpus: Corpus) -> None:
 
 # %% ../../nbs/lib/audit/index.ipynb #2130f41c
 def audit(
-    corpus: Corpus, window: int = 512, packing: str = "random", windows: Iterable[int] | None = None
+    corpus: Corpus,
+    window: int = 512,
+    packing: str = "random",
+    windows: Iterable[int] | None = None,
+    policy: str | Policy | None = None,
 ) -> dict[str, Any]:
     """The `result` of audit.json: every packing by label at `window`, and in total at each of `windows`.
 
-    The fragments and the recommendation are for `packing`.
+    The fragments and the recommendation are for `packing`. Your own `policy` is counted at `window`.
     """
-    asked = Windowing(window=window, packing=packing, windows=windows)
+    refuse_unknown("packing", [packing], PACKINGS)
+    asked = Windowing(window=window, windows=windows)
     _refuse_labels(corpus)
     packer, facts, packings, curve = Packer(corpus), _describe(corpus, asked.window), {}, []
 
     def count(job: tuple[str, int]) -> tuple[dict[str, Any], Tally]:
         packed = packer.pack(*job)
-        return _figures(packed, counted := tally(corpus, packed)), counted
+        counted = tally(corpus, packed, policy if packed.window == asked.window else None)
+        return _figures(packed, counted), counted
 
     jobs = list(product(PACKINGS, asked.curve()))
     with ThreadPoolExecutor(2) as pool:  # more would hold more memory

@@ -7,21 +7,37 @@ __all__ = ['Audit', 'audit_in_folder']
 
 # %% ../../nbs/lib/audit/job.ipynb #26374e5d
 import time
+from collections.abc import Callable
 from dataclasses import fields
+from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, model_validator
 
 from . import Windowing, audit
+from .chats import audit_chats
 from .example import example_documents
+from .packings import PACKINGS
 from ..corpus import Corpus, make_corpus, open_corpus, read_corpus
+from ..corpus.chats import CHAT_COLUMNS, Chats, read_chats
 from ..corpus.documents import Columns
+from ..corpus.pieces import CHAT_PACKINGS
+from ..corpus.shapes import OTHER_NAMES
+from ..corpus.tokenizers import find_tokenizer
+from ..lab.config import refuse_unknown
+from ..lab.errors import InputError
 from ..lab.jobs.files import claim
-from ..lab.jobs.folder import Job
+from ..lab.jobs.fingerprint import fingerprint
+from ..lab.jobs.folder import Job, named_modules
 from ..lab.machine.settings import output_folder
 from ..lab.notebook.progress import say
+from ..lab.reading.chats import Loss
+from ..lab.reading.columns import find_column
+from ..lab.reading.messages import chat_columns
+from ..lab.reading.rows import RowFile
 from ..lab.records import Record, digest, environment, make_record
+from ..policies import find_policy
 
 # %% ../../nbs/lib/audit/job.ipynb #5c9225b9
 class Audit(Columns, Windowing):
@@ -29,10 +45,44 @@ class Audit(Columns, Windowing):
 
     corpus: Annotated[str, Field(min_length=1)] | InstanceOf[Path] | None = None
     tokenizer: str | Path | None = None
+    packing: str | None = None  # by default `random`, or for chats `truncate`
+    policy: str | None = None
+    loss: Loss = "answers"
     separate: bool = True
 
-# %% ../../nbs/lib/audit/job.ipynb #cbce2356
-def _read(config: Audit) -> Corpus:
+    @model_validator(mode="after")
+    def _known_names(self) -> Self:
+        if self.packing is not None:
+            refuse_unknown("packing", [self.packing], dict.fromkeys([*PACKINGS, *CHAT_PACKINGS]))
+        if self.policy is not None:
+            find_policy(self.policy)
+        return self
+
+    def facts(self) -> dict[str, Any]:
+        """The code of the user's own policy."""
+        return {"policy": fingerprint(*named_modules(self))} if self.policy else {}
+
+# %% ../../nbs/lib/audit/job.ipynb #8f3e71da
+def _holds_chats(config: Audit) -> bool:
+    if config.packing in CHAT_PACKINGS and config.packing not in PACKINGS:
+        return True
+    if config.corpus is None:
+        return False
+    wanted = [*config.names[:3], *OTHER_NAMES["text"], *CHAT_COLUMNS]
+    _, row = next(iter(RowFile(Path(config.corpus).expanduser(), "corpus", wanted)))
+    text, spans, label = (find_column(name, row) for name in config.names[:3])
+    return bool(chat_columns(row)) and not (text and (spans or label))
+
+
+def _read_chats(config: Audit) -> Chats:
+    if config.corpus is None or config.tokenizer is None:
+        raise InputError("An audit of chats needs their file as `corpus`, and your model's `tokenizer`.")
+    refuse_unknown("packing for chats", [config.packing or "truncate"], CHAT_PACKINGS)
+    say(f"Reading the chats in {config.corpus}.")
+    return read_chats(config.corpus, config.tokenizer, config.loss)
+
+
+def _read_spans(config: Audit) -> Corpus:
     columns = {name: getattr(config, name) for name in Columns.model_fields}
     if config.corpus is None:
         say("There is no `corpus`, so this audits a generated example.")
@@ -41,18 +91,24 @@ def _read(config: Audit) -> Corpus:
     say(f"Reading {config.corpus}.")
     return read_corpus(config.corpus, config.tokenizer, config.separate, **columns)
 
+# %% ../../nbs/lib/audit/job.ipynb #cbce2356
+def _inputs(corpus: Corpus | Chats) -> dict[str, str]:
+    read = [*(getattr(corpus.tape, part.name) for part in fields(corpus.tape)), corpus.bounds, corpus.lines]
+    if isinstance(corpus, Chats):
+        return {"corpus": digest(read), "tokenizer": find_tokenizer(corpus.tokenizer).digest(), "trl": version("trl")}
+    return {"corpus": digest([*read, corpus.has_evidence, corpus.tokenless]), "tokenizer": corpus.tokenizer.digest()}
+
 
 def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path, Record]:
     """Run an audit, unless `out` holds it already. Returns the folder and the record."""
     start = time.perf_counter()
-    corpus = _read(config)
-    tape = [getattr(corpus.tape, part.name) for part in fields(corpus.tape)]
-    read = digest([*tape, corpus.labels, corpus.bounds, corpus.lines, corpus.has_evidence, corpus.tokenless])
-    inputs = {"corpus": read, "tokenizer": corpus.tokenizer.digest()}
-    job = Job(config, "uws_crop.audit.job", inputs, free=inputs)
+    corpus = _read_chats(config) if _holds_chats(config) else _read_spans(config)
+    config = config.but(packing=config.packing or ("truncate" if isinstance(corpus, Chats) else "random"))
+    job = Job(config, "uws_crop.audit.job", inputs := _inputs(corpus), free=["corpus", "tokenizer"])
     with claim(folder := output_folder(out, job.slug("audit"))):
         if not (path := folder / "audit.json").exists():
-            result = audit(corpus, config.window, config.packing, config.windows)
+            counted: Callable[..., Any] = audit_chats if isinstance(corpus, Chats) else audit
+            result = counted(corpus, config.window, config.packing, config.windows, config.policy)
             timing = {"wall_s": time.perf_counter() - start}
             job.save(make_record("audit", config, environment(job.facts["code"]) | inputs, result, timing), path)
         return folder, job.load(path)

@@ -34,9 +34,15 @@ class Runs(NamedTuple):
         """The mean view of each run."""
         origin, length = tape.start[self.span], tape.length[self.span]
         evidence = None if tape.evidence is None else tape.evidence.take(self.span, 0)
-        return View(
-            np.maximum(self.begin - origin, 0), np.minimum(self.end - origin, length) - 1, length, window, evidence
-        )
+        first, last = np.maximum(self.begin - origin, 0), np.minimum(self.end - origin, length) - 1
+        lead = np.clip(origin - self.begin, 0, tape.lead[self.span]) if tape.lead.any() else 0
+        return View(first, last, length, window, evidence, lead=lead)
+
+    def singly(self) -> Iterator["Runs"]:
+        """Each window as a run of its own, in blocks, for a policy whose weight may change anywhere."""
+        for run, step in _places(self.size):
+            number = self.first[run] + step
+            yield Runs(self.span[run], number, np.ones_like(number), *self.window_at(number), self.window_at)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +60,15 @@ class Packed:
 _BLOCK = 2**18  # runs
 
 
+def _places(sizes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Every (i, step) with `step` under `sizes[i]`, in blocks."""
+    edges = np.append(0, np.cumsum(sizes))
+    for at in range(0, edges[-1], _BLOCK):
+        place = np.arange(at, min(at + _BLOCK, edges[-1]))
+        which = np.searchsorted(edges, place, "right") - 1
+        yield which, place - edges[which]
+
+
 def _sliding(tape: Tape, spans: np.ndarray, window: int) -> Iterator[Runs]:
     """The windows at every offset. A run ends wherever the view's shape, or some policy's verdict, can change."""
     for at in range(0, len(spans), _BLOCK // 8):
@@ -63,7 +78,7 @@ def _sliding(tape: Tape, spans: np.ndarray, window: int) -> Iterator[Runs]:
         for least in (length // 2 + 1, (window + 1) // 2):  # tokens in view, for `half` and for `enough`
             edges += [least - window, length - least + 1]
         if tape.evidence is not None:
-            edges += [tape.evidence[span, 0] - window + 1, tape.evidence[span, 1] + 1]
+            edges += [place + shift for place in tape.evidence[span].T for shift in (1 - window, 1)]
         low = np.maximum(start + 1 - window, 0)
         high = np.minimum(start + length, max(len(tape.tokens) - window, 0) + 1)
         begins = np.sort(np.clip(start + np.stack(np.broadcast_arrays(*edges)), low, high), 0)
@@ -95,11 +110,8 @@ def _fixed(tape: Tape, spans: np.ndarray, begin: np.ndarray, end: np.ndarray, wi
 def _listed(
     spans: np.ndarray, first: np.ndarray, stop: np.ndarray, begin: np.ndarray, end: np.ndarray
 ) -> Iterator[Runs]:
-    edges = np.append(0, np.cumsum(stop - first))
-    for at in range(0, edges[-1], _BLOCK):
-        visit = np.arange(at, min(at + _BLOCK, edges[-1]))
-        which = np.searchsorted(edges, visit, "right") - 1
-        place = first[which] + visit - edges[which]
+    for which, step in _places(stop - first):
+        place = first[which] + step
         yield Runs(spans[which], place, np.ones_like(place), begin[place], end[place], lambda at: (begin[at], end[at]))
 
 
@@ -110,7 +122,7 @@ def _grouped(tape: Tape, spans: np.ndarray, begin: np.ndarray, end: np.ndarray) 
         span = spans[at : at + _BLOCK // 8]
         length = tape.length[span]
         marks = [0 * length, length // 2, length - 1, *(() if tape.evidence is None else tape.evidence[span].T)]
-        tokens = tape.start[span] + np.stack(marks)
+        tokens = tape.start[span] + np.stack(marks).clip(0)
         edges = np.concatenate([np.searchsorted(end, tokens, "right"), np.searchsorted(begin, tokens, "right")])
         span, first, size = _between(span, np.sort(edges, 0))
         middle = (begins[first + size] - begins[first]) // size  # whole, so that no rounding changes the width
@@ -165,7 +177,8 @@ class Packer:
             return Packed(window, max(size - window, 0) + 1, max(1 - size / window, 0.0), 0.0, copies, runs)
         require_memory(40 * size / window, f"Listing the windows of {window} tokens", "Use longer ones.")
         begin, end = _FIXED[packing](self.corpus, window)
-        reach = end[np.searchsorted(begin, tape.start, "right") - 1]
-        copies, held = self._copies(tape.end <= reach) * (tape.start < reach), int((end - begin).sum())
+        home = np.searchsorted(begin, tape.start, "right") - 1  # the window in which each span would start
+        inside = (begin[home] <= tape.start - tape.lead) & (tape.end <= end[home])
+        copies, held = self._copies(inside) * (tape.start < end[home]), int((end - begin).sum())
         runs = partial(_fixed, tape, np.flatnonzero(copies), begin, end, window)
         return Packed(window, len(begin), 1 - held / (len(begin) * window), 1 - held / size, copies, runs)

@@ -140,7 +140,7 @@ def _assemble(
     found = _labelled(_encode_all(_batches(rows, where, columns, tokenizer), tokenizer, separate))
     start, end, opens, closes = found.ranges.reshape(-1, 4).T
     length, known = end - start, found.has_evidence
-    first = np.where(known, np.clip(opens - start, 0, length - 1), 0)
+    first = np.where(known, np.minimum(opens - start, length - 1), 0)
     last = np.where(known, np.clip(closes - start - 1, first, length - 1), length - 1)
     label, names = pd.factorize(found.names, sort=True)
     evidence = np.stack([first, last], 1) if known.any() else None

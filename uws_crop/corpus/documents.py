@@ -115,14 +115,14 @@ def _tidy(label: str) -> str:
     return label[:-2] if label.endswith(".0") and label[:-2].removeprefix("-").isdecimal() else label
 
 
-def _evidence(value: Any, low: int, high: int, columns: Columns) -> tuple[int, int]:
+def _evidence(value: Any, end: int, columns: Columns) -> tuple[int, int]:
     if (value := _parsed(value, columns.evidence_column)) is None:
         return 0, 0
     if isinstance(value, dict):
         value = [value.get(key) for key in _span_keys(columns.names, tuple(value))[3:5]]
     if not isinstance(value, (list, tuple)) or len(value) != 2:
         raise InputError(f"has {reprlib.repr(value)} in `{columns.evidence_column}`. Give [start, end], or null.")
-    return _range(value[0], value[1], low, high, "evidence", "its span")
+    return _range(value[0], value[1], 0, end, "evidence", "its span and the text before it")
 
 # %% ../../nbs/lib/corpus/documents.ipynb #dff9793c
 def _spans(item: Any, text: str, columns: Columns) -> list[Span]:
@@ -147,7 +147,7 @@ def _spans(item: Any, text: str, columns: Columns) -> list[Span]:
             f"has a span whose own text is {reprlib.repr(own)}, but characters {start} to {end} are "
             f"{reprlib.repr(text[start:end])}. Count characters as Python does: one for an emoji, two for CRLF."
         )
-    opens, closes = _evidence(item.get(evidence), start, end, columns)
+    opens, closes = _evidence(item.get(evidence), end, columns)
     return [(name, start, end, opens, closes) for name in names]
 
 
@@ -221,5 +221,5 @@ def read_document(row: Any, columns: Columns) -> tuple[str, list[Span], bool]:
     if not (name := _label(row.get(label), label)):
         return text, spans, False
     if _absent(row.get(start)) and _absent(row.get(end)):
-        return text, [*spans, (name, 0, 0, *_evidence(row.get(evidence), 0, len(text), columns))], False
+        return text, [*spans, (name, 0, 0, *_evidence(row.get(evidence), len(text), columns))], False
     return text, spans + _spans({**row, key: text}, text, columns), True
