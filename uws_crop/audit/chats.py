@@ -7,6 +7,7 @@ __all__ = ['LITTLE', 'audit_chats']
 
 # %% ../../nbs/lib/audit/chats.ipynb #f06fc74a
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -61,10 +62,10 @@ def _fragments(pieces: Pieces, most: int = 3) -> list[dict[str, Any]]:
     chats, visits, found = pieces.chats, pieces.visits, []
     orphaned = np.flatnonzero(pieces.orphaned & (pieces.trained > 0))
     for visit in np.random.default_rng(0).permutation(orphaned)[:most]:
-        start, begin = chats.tape.start[visits.span[visit]], pieces.begin[visits.row[visit]]
-        asked = start - chats.tape.lead[visits.span[visit]]
-        edges = asked, begin, start + visits.first[visit], start + visits.last[visit] + 1
-        texts = (excerpt(chats, *edges[i : i + 2]) for i in range(3))
+        begin, span = pieces.begin[visits.row[visit]], np.asarray(visits.span)[visit]
+        start = chats.tape.start[span]
+        edges = start - chats.tape.lead[span], begin, start + visits.first[visit], start + visits.last[visit] + 1
+        texts = (excerpt(chats, low, high) for low, high in pairwise(edges))
         line = int(chats.lines[np.searchsorted(chats.bounds, start, "right") - 1])
         found.append({"line": line, **dict(zip(("lost_before", "context_before", "text"), texts, strict=True))})
     return found
@@ -81,20 +82,20 @@ def _recommend(facts: dict[str, Any], packings: dict[str, Any], packing: str, wi
     elif own["orphans"]:
         sentences = [
             f"`{packing}` trains {percent(own['orphaned'])} of the loss tokens without their question, and `bfd` none.",
-            f'`chat_dataset(chats, tokenizer, {window}, "{packing}")` masks just those, by the policy `grounded`.',
+            "`uws_crop.anchoring.chats.chat_dataset` masks just those, by the policy `grounded`.",
         ]
     else:
         sentences = [f"Your packing is fine: `{packing}` trains no answer without its question, and needs no mask."]
     best = min(unsound, key=unsound.__getitem__)
     if unsound[packing] > LITTLE and unsound[best] < unsound[packing]:
         sentences.append(
-            f"It trains {percent(1 - unsound[packing])} of the loss tokens with their question, and "
+            f"`{packing}` trains {percent(1 - unsound[packing])} of the loss tokens with their question, and "
             f"`chat_dataset` with `{best}` would train {percent(1 - unsound[best])}."
         )
     if unsound[best] > LITTLE and facts["longer_than_window"]:
         sentences.append(
-            f"At this window no packing trains more than {percent(1 - unsound[best])} of them with their question: "
-            f"{facts['longer_than_window']:,} chats are longer, and the longest has {facts['longest']:,} tokens."
+            f"No packing trains more than {percent(1 - unsound[best])} of the loss tokens with their question: "
+            f"{facts['longer_than_window']:,} chats are longer than the window, up to {facts['longest']:,} tokens."
         )
     return {"policy": "grounded" if own["orphans"] else "all", "sentences": sentences}
 

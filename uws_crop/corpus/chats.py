@@ -51,7 +51,8 @@ def read_chats(source: ChatSource, tokenizer: Any, loss: Loss = "answers") -> Ch
     file = RowFile(Path(source).expanduser(), "corpus", CHAT_COLUMNS) if isinstance(source, str | Path) else None
     read = ChatReader(pretrained_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer, loss)
     tokens, spans, bounds, lines = array("i"), array("q"), [0], []
-    for number, row in enumerate(source) if file is None else file:
+    rows: Any = source
+    for number, row in enumerate(rows) if file is None else file:
         try:
             if not isinstance(row, Mapping):
                 raise InputError(f"is a {type(row).__name__}. Give one split of a dataset, or a list of dicts.")

@@ -110,7 +110,8 @@ def score(model: Answerer, pairs: list[Pair], read: ChatReader) -> tuple[float, 
     """The mean loss of the answers' tokens, and for each answer which of them were the model's first choice."""
     chats = list(map(read, pairs))
     order = sorted(range(len(chats)), key=lambda i: len(chats[i].tokens))  # for less padding
-    losses, chosen = [], {}
+    losses = []
+    chosen: dict[int, Tensor] = {}
     for at in range(0, len(order), 32):
         batch = order[at : at + 32]
         ids = pad_sequence([torch.tensor(chats[i].tokens) for i in batch], True)
@@ -123,7 +124,7 @@ def score(model: Answerer, pairs: list[Pair], read: ChatReader) -> tuple[float, 
 
 def measure(model: Answerer, held_out: dict[str, list[Pair]], read: ChatReader) -> dict[str, float]:
     """The table above."""
-    final = {}
+    final: dict[str, float] = {}
     for kind, pairs in held_out.items():
         swapped = [pair | {"prompt": pairs[i - 1]["prompt"]} for i, pair in enumerate(pairs)]
         loss, chosen = score(model, pairs, read)
@@ -138,7 +139,8 @@ def measure(model: Answerer, held_out: dict[str, list[Pair]], read: ChatReader) 
 @torch.no_grad()
 def reply(model: Answerer, prompt: str, tokenizer: Any, most: int = 24) -> str:
     """The greedy answer."""
-    asked, answer = tokenizer.encode(prompt), []
+    asked = tokenizer.encode(prompt)
+    answer: list[Any] = []
     while len(answer) < most and tokenizer.eos_token_id not in answer:
         ids = torch.tensor([asked + answer])
         answer.append(model.vocabulary[model.logits(ids, torch.ones_like(ids).bool())[-1].argmax()].item())
