@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..machine.extras import require
 from .messages import Message, read_conversation
 from .rows import Row
-from .turns import Turns, agreement
+from .turns import Render, Turns, agreement
 
 # %% ../../../nbs/lib/lab/reading/chats.ipynb #58bf2d57
 Loss = Literal["answers", "all"]
@@ -146,10 +146,12 @@ class ChatReader:
         return Chat(tokens, _with_questions([(start, len(tokens))], turns, encoded["offset_mapping"]))
 
     def _conversed(self, messages: list[Message], options: dict[str, Any]) -> Chat:
-        template = self._marked_template if self.loss == "answers" else None
-        options = {"chat_template": template} | options
-        turns = Turns(messages, partial(self._apply, tokenize=False, **options))
-        encoded = self._encode(messages, return_assistant_tokens_mask=bool(template), **options)
+        render: Render = partial(self._apply, tokenize=False, **options)
+        template = self._marked_template
+        turns = Turns(messages, partial(render, chat_template=template) if self.loss == "answers" else render)
+        if template and self.loss == "all" and render(messages, chat_template=template) != turns.text:
+            template = None  # TRL keeps the tokenizer's own here, so the marks serve only if they change nothing
+        encoded = self._encode(messages, chat_template=template, return_assistant_tokens_mask=bool(template), **options)
         offsets = encoded["offset_mapping"]
         spans = _marked_answers(encoded["assistant_masks"]) if template else _unmarked_answers(turns, offsets)
         return Chat(encoded["input_ids"], _with_questions(spans, turns, offsets))

@@ -44,8 +44,8 @@ def _part(part: Any, column: str) -> dict[str, str]:
 def _message(entry: Any, column: str) -> Message:
     if not isinstance(entry, dict):
         raise InputError(f"has {entry!r:.60} in `{column}`. Give each message as an object with `role` and `content`.")
-    names: dict[Any, str] = {"from": "role", "value": "content"}
-    message: Message = {names.get(key, key): value for key, value in entry.items() if value is not None}
+    given: Message = {key: value for key, value in entry.items() if value is not None}  # Arrow adds nulls
+    message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in given.items()}
     role, content = str(message.get("role")), message.get("content")
     if role not in ROLES:
         raise InputError(f"has a message in `{column}` with the role {role!r:.40}. Use one of {quoted(ROLES)}.")
