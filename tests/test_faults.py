@@ -39,8 +39,8 @@ def quick(monkeypatch, tmp_path):
     measures = {"fragment_lean": 0.0, "op_margin": 0.0}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run_folder, "POINT_STEPS", 1)
-    monkeypatch.setattr(run_folder, "probe", lambda *_: measures)
-    monkeypatch.setattr(run_folder, "quick_alignment", lambda *_: measures)
+    monkeypatch.setattr(run_folder, "final_probes", lambda *_: measures)
+    monkeypatch.setattr(run_folder, "quick_probes", lambda *_: measures)
     monkeypatch.setattr(sweep, "executor", lambda *_: ThreadPoolExecutor(1))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a forked process has no other
@@ -95,7 +95,7 @@ def kill_twenty_times(job):
 def interrupted(recipe, out, monkeypatch):
     """Leave a run with its last checkpoint and no record."""
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run_folder, "probe", lambda *_: 1 / 0)
+        patch.setattr(run_folder, "final_probes", lambda *_: 1 / 0)
         run_in_folder(recipe, out)
     return Path(out, "checkpoint.safetensors")
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from uws_crop import run_folder
 from uws_crop.lab.errors import InputError
+from uws_crop.probes.alignment import quick_alignment
 from uws_crop.run_folder import load_model, run_in_folder
 from uws_crop.testbed.engine import KERNEL_STEPS
 from uws_crop.testbed.recipe import Recipe
@@ -22,9 +23,7 @@ TINY = Recipe(steps=2, width=8, depth=1, batch=2)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        run_folder, "probe", lambda model, recipe, engine: run_folder.quick_alignment(model, recipe.op, engine)
-    )
+    monkeypatch.setattr(run_folder, "final_probes", run_folder.quick_probes)
 
 
 def contents(folder):
@@ -140,7 +139,7 @@ def test_saved_weights_are_the_trained_model():
     folder, record = run_in_folder(TINY.but(tied=True, newline_mask=True))
     model, recipe = load_model(folder / "weights.safetensors")
     assert model.readout is None and model.separator == 229
-    assert run_folder.quick_alignment(model, recipe.op) == record["result"]["final"]
+    assert quick_alignment(model, recipe.op) == record["result"]["final"]
     torch.save({}, folder / "weights.safetensors")
     with pytest.raises(InputError, match="cannot be read as a run's"):
         load_model(folder / "weights.safetensors")

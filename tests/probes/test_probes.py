@@ -7,12 +7,11 @@ import oracle
 import pytest
 
 from uws_crop.probes import alignment
-from uws_crop.run_folder import probe
 from uws_crop.testbed import probe_lines as lines
 from uws_crop.testbed import task_probes as task
-from uws_crop.testbed.engine import EAGER
 from uws_crop.testbed.grammars import colours
 from uws_crop.testbed.recipe import Recipe
+from uws_crop.testbed.tape_probes import Subject, final_probes
 from uws_crop.testbed.train import Trainer
 
 RECIPE = Recipe(width=8, depth=2, steps=60, batch=8, label_rate=1, anchor_weight=1, learning_rate=0.05, policy="scaled")
@@ -107,7 +106,7 @@ def test_losses_on_the_validation_tape(model, monkeypatch):
         return (-logits.log_softmax(1)[range(len(row) - 1), row[1:]]).tolist()
 
     expected = np.mean([losses(tokens[at : at + 13], 0) for at in range(0, 48, 13)])
-    assert task.validation_loss(model, window=12) == pytest.approx(expected, abs=1e-5)
+    assert task.validation_loss(model, colours.corpus()[1], window=12) == pytest.approx(expected, abs=1e-5)
 
     last_op = tokens[-5]  # anchoring it leaves out the last line, which has no next token
     rows = [
@@ -126,8 +125,14 @@ def test_readout_gap(model):
     assert task.readout_gap(model) == pytest.approx(np.mean(gaps), abs=1e-5)
 
 
-def test_a_trials_probes_take_fewer_lines_and_say_so(model):
-    trial, full = (probe(model, RECIPE.but(steps=steps), EAGER) for steps in (999, 1000))
-    assert (trial["thinning"], full["thinning"]) == (27, 1)
+def test_thinned_probes_say_so_and_stay_near(model):
+    trial, fuller = (final_probes(Subject(model, RECIPE, thinning=thinning)) for thinning in (27, 9))
+    assert (trial["thinning"], fuller["thinning"]) == (27, 9)
     for name in ("fragment_lean", "val_loss", "fragment_loss"):
-        assert 0 < abs(trial[name] - full[name]) < 0.05, name
+        assert 0 < abs(trial[name] - fuller[name]) < 0.05, name
+
+
+def test_the_lean_in_context(model):
+    rows = colours.corpus()[1].tokens[:65_520].reshape(-1, 18)[::1000]
+    expected = np.mean([cosines(model, row)[-1, [6, 12]] for row in rows])
+    assert alignment.lean_in_context(model, window=20, thinning=1000) == pytest.approx(expected, abs=1e-5)

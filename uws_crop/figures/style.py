@@ -7,6 +7,7 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PURPLE', 'SKY', 'GREY', 'INK', 'PA
 
 # %% ../../nbs/lib/figures/style.ipynb #eb9cc4bb
 import json
+import re
 from typing import Literal
 
 import plotly.graph_objects as go
@@ -55,7 +56,7 @@ def colour(name: str) -> str:
     """The colour of an arm, a score or a rule, the same in every figure."""
     if "random" in name:
         return GREY
-    return next((colour for colour, names in _NAMES.items() if name.split("-")[0] in names), INK)
+    return next((colour for colour, names in _NAMES.items() if re.split("[- ]", name)[0] in names), INK)
 
 
 def finish(figure: go.Figure, title: str, *evidence: Evidence, note: str = "", height: int = 420) -> go.Figure:

@@ -64,12 +64,12 @@ def _keep_freed_memory() -> None:
 
 def _kernels(products: torch.dtype | None) -> Ops:
     from uws_crop.testbed.kernels.attention import Attend  # importing numba takes a while too
-    from uws_crop.testbed.kernels.pointwise import Gelu, Mix, TokenLosses
+    from uws_crop.testbed.kernels.pointwise import Gelu, Mix, token_losses
     from uws_crop.testbed.kernels.products import multiply
 
     # Compiling one now finds out whether numba works here.
     Attend.apply(torch.ones(1, 1, 3 * HEAD, dtype=products), torch.tensor(1.0), torch.zeros(1, 1, dtype=torch.long))
-    return Ops(products, multiply, Attend.apply, Mix.apply, Gelu.apply, TokenLosses.apply)
+    return Ops(products, multiply, Attend.apply, Mix.apply, Gelu.apply, token_losses)
 
 
 def choose_engine(settings: Settings, steps: int = KERNEL_STEPS) -> Engine:

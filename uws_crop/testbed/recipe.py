@@ -7,33 +7,26 @@ __all__ = ['Recipe', 'Rates', 'schedule']
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #1670eb8d
 import math
-from dataclasses import fields
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..lab.config import Config, refuse_unknown
-from ..lab.machine.settings import load_settings
-from ..lab.records import digest
-from ..policies import POLICIES, weigh
-from ..sampler import Packing, visit_patterns
+from ..lab.errors import InputError
+from ..policies import POLICIES
+from ..sampler import Packing
 from ..tape import Tape
-from .grammars.colours import LINE, NEWLINE, OPS, VOCABULARY, corpus
+from .grammars import BUILT_IN, Grammar, find_grammar
+from .grammars.colours import LINE, OPS
 
-if TYPE_CHECKING:  # the methods import what needs PyTorch, so that a misspelt value is refused without it
+if TYPE_CHECKING:
     from uws_crop.testbed.ngpt import NGPT
-
-# %% ../../nbs/lib/testbed/recipe.ipynb #4add5683
-@lru_cache(4)
-def _shapes(tape: Tape) -> list[tuple[int, Any]]:
-    """Each length of span on the tape, with each place of its evidence."""
-    evidence = [None] * len(tape.length) if tape.evidence is None else zip(*tape.evidence.T.tolist(), strict=True)
-    return sorted(set(zip(tape.length.tolist(), evidence, strict=True)))
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #b8cb5fee
 class Recipe(Config):
-    """One training run on the colour grammar."""
+    """One training run."""
 
     uses_gpu = True
 
@@ -54,12 +47,15 @@ class Recipe(Config):
     tied: bool = False
     newline_mask: bool = False
     packing: Packing = "random"  # or "whole": windows hold whole lines only, and are padded
+    grammar: str = "colours"  # a name in `BUILT_IN`, or module:function
+    label: str | None = None  # the one to anchor, in a grammar of your own
 
-    @field_validator("policy")
+    @field_validator("policy", "grammar")
     @classmethod
-    def _known_policy(cls, name: str) -> str:
+    def _known_name(cls, name: str, about: ValidationInfo) -> str:
         if ":" not in name:  # the user's own module is imported only to train, never to read a record
-            refuse_unknown("policy", [name], [*POLICIES, "module:function"])
+            choices = POLICIES if about.field_name == "policy" else BUILT_IN
+            refuse_unknown(str(about.field_name), [name], [*choices, "module:function"])
         return name
 
     @field_validator("op")
@@ -72,6 +68,8 @@ class Recipe(Config):
     def _something_to_pull(self) -> Self:
         if self.anchor and (self.policy, self.packing) == ("cut-only", "whole"):
             raise ValueError("Whole packing cuts no line, so `cut-only` would pull nothing. Change one of the two.")
+        if self.label and (self.op != "difference" or (self.grammar in BUILT_IN and type(self).tape is Recipe.tape)):
+            raise ValueError("`label` is for a `grammar` of your own, and `op` for a built-in one. Drop the other.")
         return self
 
     @property
@@ -80,42 +78,51 @@ class Recipe(Config):
         return self.batch or max(4096 // self.window, 1)
 
     def tape(self) -> Tape:
-        """What the model trains on."""
-        return corpus()[0]
+        """What the model trains on. A subclass may make it from fields of its own."""
+        return find_grammar(self.grammar).tape
 
-    def facts(self) -> dict[str, Any]:
-        """The tape, the policy and a subclass's own model are known by what they give, wherever they were written."""
-        import torch
+    def load_grammar(self) -> Grammar:
+        """The tape, with all that is known about it."""
+        return find_grammar(self.grammar) if type(self).tape is Recipe.tape else _own_tape(self)
 
-        from uws_crop.testbed.engine import choose_engine
+    def anchored(self) -> int | str:
+        """The label that is anchored, as the tape knows it."""
+        return self.load_grammar().anchored(self.label or (None if self.op == "difference" else self.op))
 
-        tape = self.tape()
-        views = (visit_patterns(length, self.window, evidence)[0] for length, evidence in _shapes(tape))
-        facts = {
-            "tape": digest([getattr(tape, part.name) for part in fields(tape)]),
-            "policy": digest([digest(weigh(self.policy, view)) for view in views if self.anchor]),
-        }
-        if type(self).new_model is not Recipe.new_model:
-            states = self.new_model()(torch.tensor(tape.tokens[None, : self.window]).long())
-            facts["model"] = digest(states[-1].detach().numpy())
-        return facts | choose_engine(load_settings(), self.steps).facts
-
-    def bytes_needed(self) -> int:
-        """The weights, with Adam's and a checkpoint's copies, and what each token keeps for the backward pass."""
-        from uws_crop.testbed.engine import KERNEL_STEPS
-
-        # Plain PyTorch keeps more states, and a row of the mask in every block.
-        if self.steps < KERNEL_STEPS or not load_settings().kernels:
-            token = self.depth * (30 * self.width + self.window) + 4 * VOCABULARY
-        else:
-            token = self.depth * 13 * self.width + VOCABULARY
-        return 4 * (7 * 12 * self.depth * self.width**2 + self.rows * self.window * token)
+    # The other methods import what needs PyTorch themselves, so that a misspelt value is refused without it.
 
     def new_model(self) -> "NGPT":
         """The model at its starting weights."""
         from uws_crop.testbed.ngpt import NGPT
 
-        return NGPT(VOCABULARY, self.width, self.depth, self.tied, NEWLINE if self.newline_mask else None, self.seed)
+        grammar = self.load_grammar()
+        if self.newline_mask and grammar.separator is None:
+            raise InputError("`newline_mask` needs to know which token ends a line. Give the grammar a `separator`.")
+        separator = grammar.separator if self.newline_mask else None
+        return NGPT(grammar.padding_and_size[1], self.width, self.depth, self.tied, separator, self.seed)
+
+    def facts(self) -> dict[str, Any]:
+        from uws_crop.testbed.preflight import facts
+
+        return facts(self)
+
+    def bytes_needed(self) -> int:
+        from uws_crop.testbed.preflight import bytes_needed
+
+        return bytes_needed(self)
+
+    def seconds_needed(self) -> float:
+        from uws_crop.testbed.preflight import seconds_needed
+
+        return seconds_needed(self)
+
+# %% ../../nbs/lib/testbed/recipe.ipynb #79141e0b
+@lru_cache(4)
+def _own_tape(recipe: Recipe) -> Grammar:
+    base, tape = find_grammar(recipe.grammar), recipe.tape()
+    if not (tape.names or recipe.label) and tape.label.dtype.kind in "iu":
+        tape = replace(tape, names=base.tape.names)
+    return Grammar(tape, base.label, base.vocabulary, separator=base.separator)
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #9b13a4fe
 class Rates(NamedTuple):

@@ -14,17 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..anchor import turn
+from ..tape import Tape
 from .engine import EAGER, Engine
 from .grammars import colours
 from .grammars.colours import COLOUR_TOKENS, EQUALS_ROLE, LEVELS, LINE, OPS, SYNTAX_TOKENS
 from .ngpt import NGPT
-from .ops import token_losses, unit
+from .ops import token_losses
 from .probe_lines import FRAGMENT_STARTS, DistinctRows
 
 # %% ../../nbs/lib/testbed/task_probes.ipynb #1f7498a6
 def suppress(h: Tensor, gamma: float) -> Tensor:
     """States with a share `gamma` of their first component removed, back on the unit sphere."""
-    return unit(torch.cat([h[..., :1] * (1 - gamma), h[..., 1:]], -1)) if gamma else h
+    return turn(h, torch.eye(1, h.shape[-1], device=h.device)[0], remove=gamma)
 
 
 def _last_slice(model: NGPT, tokens: Tensor, gamma: float, engine: Engine) -> Tensor:
@@ -57,9 +59,9 @@ def _token_losses(model: NGPT, rows: np.ndarray, gamma: float, engine: Engine) -
     return DistinctRows(rows).map(losses, engine)
 
 
-def validation_loss(model: NGPT, window: int, engine: Engine = EAGER, thinning: int = 1) -> float:
-    """The mean next-token loss over the validation tape, in nats."""
-    windows = np.lib.stride_tricks.sliding_window_view(colours.corpus()[1].tokens, window + 1)
+def validation_loss(model: NGPT, tape: Tape, window: int, engine: Engine = EAGER, thinning: int = 1) -> float:
+    """The mean next-token loss over a tape, or over its first 200,000 tokens, in nats."""
+    windows = np.lib.stride_tricks.sliding_window_view(tape.tokens[:200_000].astype(np.int64), window + 1)
     # A stride with no factor in common with a line's length starts windows at every role.
     stride = next(size for size in range(window, 2 * window) if np.gcd(size, LINE) == 1)
     return _token_losses(model, windows[::stride][::thinning], 0, engine).mean()
@@ -84,8 +86,8 @@ def readout_gap(model: NGPT, engine: Engine = EAGER) -> float:
     return (with_e1 - without).mean().item()
 
 
-def task(model: NGPT, op: str, window: int, engine: Engine = EAGER, thinning: int = 1) -> dict[str, Any]:
-    """Every probe of this module, with suppression at a half and in full, on one line in `thinning`."""
+def task(model: NGPT, op: str, engine: Engine = EAGER, thinning: int = 1) -> dict[str, Any]:
+    """The colour grammar's task probes, with suppression at a half and in full, on one line in `thinning`."""
 
     def under(gamma: float) -> dict[str, Any]:
         return {
@@ -94,7 +96,6 @@ def task(model: NGPT, op: str, window: int, engine: Engine = EAGER, thinning: in
         }
 
     return under(0) | {
-        "val_loss": validation_loss(model, window, engine, thinning),
         "readout_gap": readout_gap(model, engine),
         "suppression": [{"gamma": gamma, **under(gamma)} for gamma in (0.5, 1.0)],
     }

@@ -6,15 +6,16 @@
 __all__ = ['Trainer']
 
 # %% ../../nbs/lib/testbed/train.ipynb #248bef4a
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..anchor import anchor_loss, anti_subspace_loss, make_pools
 from ..policies import find_policy
-from ..sampler import Batch, Visits, draw_labelled, sample
+from ..sampler import Batch, Visits, sample
 from .engine import EAGER, Engine
-from .grammars.colours import OPS
 from .ngpt import cosines
 from .recipe import Recipe, schedule
 
@@ -24,7 +25,9 @@ class Trainer:
 
     def __init__(self, recipe: Recipe, engine: Engine = EAGER) -> None:
         self.recipe, self.engine, self.done = recipe, engine, 0
-        self.policy, self.tape = find_policy(recipe.policy), recipe.tape()
+        self.policy, grammar = find_policy(recipe.policy), recipe.load_grammar()
+        self.tape, self.padding = grammar.tape, grammar.padding_and_size[0]
+        self.chances = grammar.chances(recipe.anchored(), recipe.label_rate)
         self.model = recipe.new_model().to(engine.device)
         self.optimiser = torch.optim.Adam(self.model.parameters(), betas=(0.9, 0.95), fused=True)
 
@@ -32,7 +35,8 @@ class Trainer:
         """The next step's windows, and the visits in them that are labelled."""
         recipe, rng = self.recipe, np.random.default_rng([self.recipe.seed, 2, self.done])
         batch = sample(self.tape, recipe.rows, recipe.window, rng, packing=recipe.packing)
-        return batch, draw_labelled(batch.visits, OPS.index(recipe.op), recipe.label_rate, rng)
+        batch = replace(batch, inputs=np.where(batch.real, batch.inputs, self.padding))
+        return batch, batch.visits[rng.random(len(batch.visits)) < self.chances[batch.visits.span]]
 
     def losses(self, batch: Batch, labelled: Visits) -> tuple[Tensor, Tensor]:
         """The cross-entropy, and the whole loss."""

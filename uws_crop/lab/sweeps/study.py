@@ -15,7 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..config import Config, refuse_unknown
+from ..config import Config, refuse_unknown, search_here
 from ..errors import InputError
 from ..jobs.folder import LEFT_ALONE
 from ..notebook.parameters import tell_hook
@@ -31,14 +31,24 @@ class Study(Protocol):
     arms: Mapping[str, Config]  # each has a `seed` field
     seeds: Sequence[int]
     run: Callable[[Any], Record]  # self-contained, since it may run on another machine
-    verdicts: Callable[[Records], Any]  # a table; the records may be incomplete
+    verdicts: Callable[[Records], Any]  # a table; the records may be incomplete. Your own may leave it out
 
 
 def find_study(name: str) -> Study:
     """The study of that name."""
     modules = pkgutil.iter_modules(import_module("uws_crop.studies").__path__)
-    refuse_unknown("study", [name], [module.name.replace("_", "-") for module in modules if module.name != "shared"])
-    return pkgutil.resolve_name(f"uws_crop.studies.{name.replace('-', '_')}")
+    built_in = [module.name.replace("_", "-") for module in modules if module.name != "shared"]
+    if name in built_in:
+        return pkgutil.resolve_name(f"uws_crop.studies.{name.replace('-', '_')}")
+    own = [module.name for module in pkgutil.iter_modules([search_here()]) if not module.ispkg]
+    refuse_unknown("study", [name := name.removesuffix(".py")], [*built_in, *own])
+    study: Any = import_module(name)
+    if lacking := [part for part in ("arms", "seeds", "run") if not hasattr(study, part)]:
+        raise InputError(f"{name}.py has no `{lacking[0]}`. A study defines `arms`, `seeds` and `run`.")
+    arms = study.arms.values() if isinstance(study.arms, Mapping) else []
+    if not (arms and all(isinstance(arm, Config) and hasattr(arm, "seed") for arm in arms)):
+        raise InputError(f"`arms` in {name}.py must be a dict from names to configs with a `seed`, such as `Recipe`s.")
+    return study
 
 
 def _has_steps(study: Study) -> bool:
@@ -60,7 +70,8 @@ def plan(
 
 def record_path(folder: Path, arm: str, seed: int) -> Path:
     """Where a study's folder keeps one run."""
-    return folder / f"{arm}-s{seed}.json"
+    name = re.sub(r"[^\w.=-]+", "_", arm)
+    return folder / f"{name}-s{seed}.json"
 
 # %% ../../../nbs/lib/lab/sweeps/study.ipynb #c9dad52e
 @dataclass

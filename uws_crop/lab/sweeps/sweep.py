@@ -10,19 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor, as_completed
 from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from ..config import Config
+from ..config import Config, load_function
 from ..errors import InputError
 from ..jobs.files import claim
-from ..jobs.folder import Job
+from ..jobs.folder import Job, named_functions
 from ..machine.settings import load_settings, output_folder
 from ..notebook.parameters import Names, Numbers
 from ..notebook.progress import progress, say
 from ..records import Record
 from .study import Study, Survey, plan, record_path, seeds_in, survey
+from .variations import choose_arms, parse_variations, vary_arms
 from .workers import executor
 
 # %% ../../../nbs/lib/lab/sweeps/sweep.ipynb #c4d7b751
@@ -33,13 +36,23 @@ class Sweep(Config):
     arms: Names | None = Field(None, min_length=1)
     seeds: Numbers | None = Field(None, min_length=1)
     steps: PositiveInt | None = None
+    vary: str | None = None
     out: str | None = None
     workers: int | None = Field(None, ge=1, le=1024)
     scheduler: str | None = None
 
     def folder(self) -> Path:
         """Where the records go."""
-        return output_folder(self.out, Sweep(steps=self.steps).slug(self.study))
+        return output_folder(self.out, Sweep(steps=self.steps, vary=self.vary).slug(self.study))
+
+    def applied_to(self, study: Study) -> Any:
+        """The study with the arms that these parameters make of it, the ones asked for first."""
+        arms = choose_arms(study.arms, self.arms)
+        if self.vary and self.steps and "steps" in parse_variations(self.vary):
+            raise InputError("`steps` is given twice, by itself and in `vary`. Drop one.")
+        others = {name: config for name, config in study.arms.items() if name not in arms and not self.vary}
+        arms = vary_arms(arms, self.vary) if self.vary else arms
+        return SimpleNamespace(arms=arms | others, asked=list(arms), seeds=study.seeds, run=study.run)
 
 # %% ../../../nbs/lib/lab/sweeps/sweep.ipynb #120e6519
 Run = tuple[str, int]  # an arm and a seed
@@ -84,10 +97,35 @@ def _listed(runs: list[Run]) -> str:
     more = f" and {len(runs) - 5} more" if len(runs) > 5 else ""
     return ", ".join(f"{arm}-s{seed}" for arm, seed in sorted(runs)[:5]) + more
 
+# %% ../../../nbs/lib/lab/sweeps/sweep.ipynb #3595d1fa
+def _seconds(configs: list[Config]) -> float:
+    import torch
+
+    torch.set_num_threads(1)
+    return sum(config.seconds_needed() or 0 for config in configs)
+
+
+def _forecast(found: Survey, pool: Executor, committed: Path) -> str:
+    configs, workers = list(found.missing.values()), getattr(pool, "size", 1)
+    timed_here = all(type(config).seconds_needed is not Config.seconds_needed for config in configs)
+    if timed_here and not (timing := pool.submit(_seconds, configs)).exception():  # a run will name what went wrong
+        seconds, source = timing.result(), "a few timed steps"
+    elif earlier := found.all() or survey(committed, found.missing).all():
+        seconds = len(configs) * fmean(record["timing"].get("wall_s", 0) for record in earlier)
+        source = "earlier records"
+    else:
+        return "The bar will show how long the sweep should take, once a run has finished."
+    minutes = seconds / 60 / min(workers, len(configs))
+    time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
+    return f"Going by {source}, that should take about {time} on {workers} worker{'s' * (workers > 1)}."
+
 # %% ../../../nbs/lib/lab/sweeps/sweep.ipynb #48598b03
 def run_sweep(study: Study, sweep: Sweep) -> Survey:
     """Run the missing records. A failed run, or a file that cannot be used, joins `problems` and stops nothing."""
-    asked, folder, settings = plan(study, sweep.arms, sweep.seeds, sweep.steps), sweep.folder(), load_settings()
+    study = varied = sweep.applied_to(study)
+    asked, folder, settings = plan(study, varied.asked, sweep.seeds, sweep.steps), sweep.folder(), load_settings()
+    for name in {name for config in asked.values() for name in named_functions(config)}:
+        load_function(name)  # so that a slip is refused here, and a cluster is sent the module
     scheduler = sweep.scheduler or (None if sweep.workers else settings.scheduler)
     device = settings.device if any(config.uses_gpu for config in asked.values()) else "cpu"
     with claim(folder):
@@ -107,6 +145,7 @@ def run_sweep(study: Study, sweep: Sweep) -> Survey:
             for problem in found.problems:
                 say(f"Not used: {problem}")
             if found.missing:
+                say(_forecast(found, pool, settings.data / sweep.study))
                 _run_missing(study, jobs, found, folder, pool)
     return found
 

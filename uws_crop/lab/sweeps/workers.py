@@ -9,10 +9,12 @@ __all__ = ['LocalWorkers', 'executor']
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -40,6 +42,7 @@ class LocalWorkers(ThreadPoolExecutor):
 
     def __init__(self, count: int, gpus: int = 0) -> None:
         super().__init__(count)
+        self.size = count
         self._lifeline, self._held_end = multiprocessing.Pipe(duplex=False)
         self._idle: SimpleQueue[tuple[int | None, Executor]] = SimpleQueue()
         for worker in range(count):
@@ -85,6 +88,14 @@ def _local_workers(wanted: int | None, device: str, jobs: int, job_bytes: int) -
     return LocalWorkers(count, gpus)
 
 
+def _own_modules() -> list[str]:
+    """The files in the working directory that have been imported, each after those that it imports."""
+    files = (
+        vars(module).get("__file__") for name, module in list(sys.modules.items()) if name != "__main__" and module
+    )
+    return [file for file in files if file and file.endswith(".py") and Path(file).parent == Path.cwd()]
+
+
 @contextmanager
 def executor(
     workers: int | None = None, scheduler: str | None = None, device: str = "auto", jobs: int = 1024, job_bytes: int = 0
@@ -105,7 +116,11 @@ def executor(
         if not client.nthreads():
             say(f"The scheduler has no workers yet. The sweep waits for one: dask worker {scheduler}")
         try:
-            yield client.get_executor(pure=False)
+            for file in _own_modules():
+                client.upload_file(file)  # to workers that join later, too
+            pool = client.get_executor(pure=False)
+            pool.size = max(len(client.nthreads()), 1)
+            yield pool
         except (CancelledError, dask.comm.CommClosedError, dask.client.ClosedClientError):
             raise InputError(
                 f"The Dask scheduler at {scheduler} was lost. Start it again, and the same command carries on."
