@@ -25,7 +25,9 @@ versions: $(VENV)  ## the quick tests at the lower bounds and at the newest vers
 		PATH="$$env/bin:$$PATH" OMP_NUM_THREADS=1 "$$env/bin/pytest" -q --tb=short --continue-on-collection-errors $(QUICK) || failed="$$failed $$resolution"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
+# Installed only here: one of JupyterLab's dependencies adds over a second to every papermill command.
 lab: $(VENV)  ## open the notebooks
+	.venv/bin/pip install --quiet --constraint constraints.txt jupyterlab
 	.venv/bin/jupyter lab nbs
 
 export: $(VENV)  ## write uws_crop/ from nbs/lib

@@ -77,6 +77,8 @@ SAVERS = {
 @pytest.mark.parametrize("form", SAVERS)
 @pytest.mark.parametrize("saved", [[0], [1], [0, 1, 2], [3], [0, 1, 2, 3]], ids=str)
 def test_saved_models_give_the_same_basis(base, tuned, tmp_path, monkeypatch, form, saved):
+    if form == "old.bin" and torch.__version__ >= "2.16":
+        pytest.skip("PyTorch no longer reads its old format safely")
     monkeypatch.setattr(checkpoints, "_MOST_PAGES", 0 if saved == [1] else 24)
     given = [*tuned, base]
     for i in saved:
@@ -122,7 +124,7 @@ def test_bad_files_are_named(base, tmp_path):
     torch.save({"student": base.state_dict(), "teacher": base.state_dict()}, tmp_path / "two.pt")
     (tmp_path / "empty.pt").touch()
     expected = {"shards": shard.name, "objects.pt": "could run code", "two.pt": "`student`, `teacher`"}
-    expected |= {"empty.pt": "cannot be read", "nowhere": "does not exist", ".": "holds none of"}
+    expected |= {"empty.pt": "cannot be read|no checkpoint", "nowhere": "does not exist", ".": "holds none of"}
     for form in "plain.pt", "half.SAFETENSORS":
         SAVERS[form](base, tmp_path / form)
         (tmp_path / form).write_bytes((tmp_path / form).read_bytes()[:-500])

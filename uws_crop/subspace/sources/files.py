@@ -58,7 +58,8 @@ def mapped(file: Path) -> dict[str, Tensor]:
                 saved = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{file} holds more than tensors, or is no checkpoint. Loading it could run code: "
+            f"{file} holds more than tensors, is in a format from before PyTorch 1.6, or is no checkpoint. "
+            "Loading it could run code: "
             "save `model.state_dict()` alone, or load it yourself and pass that."
         ) from error
     except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
