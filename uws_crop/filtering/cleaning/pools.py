@@ -46,6 +46,9 @@ def _checked(output: Any, rows: int, dimensions: int, name: str) -> Tensor:
     return output.float()
 
 # %% ../../../nbs/lib/filtering/cleaning/pools.ipynb #208abdd0
+_POWER = 0.4
+
+
 @dataclass
 class _Classes(_Pool):
     read: Callable[[Any, list[int]], Tensor]
@@ -86,7 +89,8 @@ class Labelled(_Classes):
 
     def losses(self, model: Any, rows: np.ndarray) -> Tensor:
         logits = self.outputs(model, rows)
-        return F.cross_entropy(logits, torch.from_numpy(self.labels[rows]).to(logits.device), reduction="none")
+        plain = F.cross_entropy(logits, torch.from_numpy(self.labels[rows]).to(logits.device), reduction="none")
+        return -torch.expm1(-_POWER * plain) / _POWER
 
 # %% ../../../nbs/lib/filtering/cleaning/pools.ipynb #67280fe5
 @dataclass
