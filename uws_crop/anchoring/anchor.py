@@ -70,8 +70,8 @@ class Anchor(Lens):
         labels: Labels,
         policy: str | Policy = "whole",
         *,
-        weight: float = 0.1,
-        anti_weight: float = 0.25,
+        weight: float = 10,
+        anti_weight: float = 25,
         tau: float = 0.1,
         seed: int = 0,
     ) -> None:

@@ -89,7 +89,7 @@ class Lens:
         """Inside the `with` block, each state loses a share `strength` of its part along the label's direction."""
         return self._turn(label, remove=strength, add=0)
 
-    def steer(self, label: Label, strength: float = 0.5) -> AbstractContextManager[None]:
+    def steer(self, label: Label, strength: float) -> AbstractContextManager[None]:
         """Inside the `with` block, each state gains `strength` times its norm of the label's direction."""
         return self._turn(label, remove=0, add=strength)
 
