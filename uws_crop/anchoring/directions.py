@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..anchor import name_of
+from ..anchor import name_of, same_label
 from .spans import Label
 from ..lab.errors import InputError
 
@@ -70,9 +70,8 @@ class Directions:
         return self.by_width[width]
 
     def row(self, label: Label) -> int:
-        """A label's place. It is found by name if both sides have one, and otherwise by number."""
-        for row, (own, name) in enumerate(zip(self.labels, self.names, strict=True)):
-            named = isinstance(name, str) and isinstance(name_of(label), str)
-            if name == name_of(label) if named else own == label:
+        """A label's place among the labels."""
+        for row, own in enumerate(self.labels):
+            if same_label(own, label):
                 return row
         raise InputError(f"The label {name_of(label)!r} is not anchored. Choose from {self.names}.")

@@ -75,7 +75,7 @@ def _collate(collator: Callable, labels: Sequence[Label], window: int | None, ro
     return {**batch, "visits": marked_visits(marks, labels, window or width), "real": real}
 
 # %% ../../nbs/lib/anchoring/sft.ipynb #4a058e8b
-_trl: Any = require("trl", "trl")
+_trl: Any = require("trl", "hf")
 
 
 class AnchorSFTTrainer(AnchorTrainer, _trl.SFTTrainer):

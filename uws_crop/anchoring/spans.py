@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..anchor import Pools, label_on
+from ..anchor import Pools, label_on, same_label
 from ..lab.errors import InputError
 from ..policies import Policy, weigh
 from ..sampler import Visits
@@ -37,7 +37,7 @@ def _read_span(entry: Any, row: int) -> Span:
     try:
         start, end, label, evidence = Span(**entry) if isinstance(entry, Mapping) else Span(*entry)
         start, end = operator.index(start), operator.index(end)
-        label = label if isinstance(label, str) else operator.index(label)
+        label = label if isinstance(label, int | str) else operator.index(label)
         opens, closes = (start, end) if evidence is None else map(operator.index, evidence)
     except (TypeError, ValueError):
         raise InputError(
@@ -89,6 +89,8 @@ def _visit(spans: Sequence[Iterable[Any]], mask: Tensor, window: int) -> tuple[V
 # %% ../../nbs/lib/anchoring/spans.ipynb #e52ad6b4
 def visits_of(visits: Visits, label: Label) -> Visits:
     """The visits that have a label."""
+    if visits.label.dtype == object and not visits.names:  # as the user gave them, so each may know its own name
+        return visits[np.array([same_label(each, label) for each in visits.label], bool)]
     return visits[has_label(visits.label, visits.names, label_on(visits, label))]
 
 
