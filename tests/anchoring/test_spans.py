@@ -81,7 +81,7 @@ def test_spans_may_come_in_any_usual_container(spans):
         ([(0, 2)], [[1, 1]], {}, "Row 0 has 0 where a span should be"),
         ([[(0.5, 2)]], [[1, 1]], {}, "whole-number"),
         ([[], [(3, 2)]], [[1, 1]] * 2, {}, "Row 1 .* ends before it starts"),
-        ([[(0, 2, "a", (1, 3))]], [[1, 1]], {}, "evidence is not inside"),
+        ([[(0, 2, "a", (1, 3))]], [[1, 1]], {}, "evidence is empty or ends after it"),
         ([[(0, 2)]], [[1, 1]] * 2, {}, "1 rows and `mask` has 2"),
         ([[(0, 2)]], [[1, 0, 1]], {}, "padding between"),
         ([[(0, 2)]], [[464, 3290]], {}, "like an attention mask"),
@@ -94,3 +94,10 @@ def test_spans_may_come_in_any_usual_container(spans):
 def test_bad_input_is_named(spans, mask, options, message):
     with pytest.raises(InputError, match=message):
         weigh_spans(spans, mask, **options)
+
+
+@pytest.mark.parametrize("padding", range(6))
+def test_evidence_may_come_before_its_span(padding):
+    mask, answer = (torch.arange(8) >= padding)[None], [[(4, 7, "answer", (1, 3))]]
+    assert weigh_spans(answer, mask, "grounded").kept.tolist() == [padding <= 1]
+    assert weigh_spans(answer, mask, "knowable").kept.tolist() == [padding <= 2]

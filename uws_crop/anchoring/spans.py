@@ -30,7 +30,7 @@ class Span(NamedTuple):
     start: int
     end: int
     label: Label = 0
-    evidence: tuple[int, int] | None = None  # its start and end, in columns too
+    evidence: tuple[int, int] | None = None  # its start and end, in columns too; it may come before the span
 
 
 def _read_span(entry: Any, row: int) -> Span:
@@ -48,8 +48,10 @@ def _read_span(entry: Any, row: int) -> Span:
         raise InputError(
             f"Row {row} has the span {entry!r}, which ends before it starts. Give its end, not its length."
         )
-    if start < end and not start <= opens < closes <= end:
-        raise InputError(f"Row {row} has the span {entry!r}, whose evidence is not inside it. Give both in columns.")
+    if start < end and not opens < closes <= end:
+        raise InputError(
+            f"Row {row} has the span {entry!r}, whose evidence is empty or ends after it. Give both in columns."
+        )
     return Span(start, end, label, None if evidence is None else (opens, closes))
 
 # %% ../../nbs/lib/anchoring/spans.ipynb #838bf138
@@ -78,13 +80,11 @@ def _visit(spans: Sequence[Iterable[Any]], mask: Tensor, window: int) -> tuple[V
     (index,) = np.nonzero(first <= last)
     seen = [listed[each][1] for each in index]
     labels = np.array([span.label for span in seen], object)  # as they are: numpy would turn a 1 beside a name into "1"
-    evidence = None
-    if not seen or any(span.evidence for span in seen):
-        columns = np.array([span.evidence or span[:2] for span in seen], np.int64).reshape(-1, 2)
-        evidence = columns - start[index, None] - [0, 1]
-    return Visits(
-        first[index], last[index], (stop - start)[index], window, evidence, labels, row[index], start[index]
-    ), index
+    row, start, length = row[index], start[index], (stop - start)[index]
+    columns = np.array([span.evidence or span[:2] for span in seen], np.int64).reshape(-1, 2)
+    evidence = columns - start[:, None] - [0, 1] if not seen or any(span.evidence for span in seen) else None
+    lead = np.maximum(start - np.maximum(begin[row], columns[:, 0]), 0)
+    return Visits(first[index], last[index], length, window, evidence, labels, row, start, lead=lead), index
 
 # %% ../../nbs/lib/anchoring/spans.ipynb #e52ad6b4
 def visits_of(visits: Visits, label: Label) -> Visits:
