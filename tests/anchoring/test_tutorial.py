@@ -25,10 +25,10 @@ def test_the_tutorial_that_init_copies_runs_at_toy_size(tmp_path):
     (tmp_path / "uws_crop").symlink_to(ROOT / "uws_crop")
     save_toy_model(tmp_path / "toy")
     toy = "-p model_name toy -p layers model.layers.1 -p sentences 1 -p steps 4"
-    assert "Held out: AUROC" in run(tmp_path, f"papermill nbs/anchor.ipynb {toy}")
+    run(tmp_path, f"papermill nbs/anchor.ipynb {toy}")
 
     header, _ = read_anchor(tmp_path / "runs/anchor")
     assert (header.labels, header.layers, header.steps) == (["food"], ["model.layers.1"], 4)
     cells = nbformat.read(tmp_path / "runs/anchor/anchor.ipynb", 4).cells
     outputs = str([cell.get("outputs") for cell in cells])
-    assert "has not landed" in outputs and "suppressing a random direction" in outputs
+    assert "has not landed" in outputs and "AUROC" in outputs and "steer to a random direction" in outputs

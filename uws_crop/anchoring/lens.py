@@ -80,7 +80,7 @@ class Lens:
             _evaluate(self.model, inputs, keywords)
         return self.cosines({name: [only_state(states, name)] for name in states})
 
-    def cosines_of(self, label: Label) -> Callable[[Tensor], Tensor]:
+    def cosines_of(self, label: Label) -> Callable[[Any], Tensor]:
         """For the probes: a function from token ids to one label's cosines [layer, batch, time]."""
         row = self.directions.row(label)
         return lambda input_ids: self.read(input_ids)[row]
