@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from uws_crop.lab.notebook.command import main
 from uws_crop.lab.records import read_record
 
-STARTER = ["nbs/audit.ipynb", "nbs/filter.ipynb", "nbs/run.ipynb", "nbs/study.ipynb", "settings.ini"]
+STARTER = [*(f"nbs/{name}.ipynb" for name in ("anchor", "audit", "filter", "run", "study")), "settings.ini"]
 IMPORT_ALL = """
 import importlib, importlib.util, pkgutil, sys, uws_crop.lab.errors
 assert uws_crop.__file__.startswith(sys.prefix), uws_crop.__file__
