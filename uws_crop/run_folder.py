@@ -13,18 +13,20 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .lab.errors import InputError
 from .lab.jobs.fingerprint import fingerprint
-from .lab.jobs.folder import Job, enter
+from .lab.jobs.folder import LEFT_ALONE, Job, enter
 from .lab.jobs.tensors import read_tensors, write_tensors
 from .lab.machine.memory import require_memory
 from .lab.machine.settings import load_settings, output_folder
 from .lab.notebook.progress import progress, say
 from .lab.records import Record, environment, make_record
 from .testbed.engine import Engine, choose_engine
+from .testbed.grammars import BUILT_IN
 from .testbed.grammars.colours import NEWLINE
 from .testbed.ngpt import NGPT
 from .testbed.recipe import Recipe
@@ -123,7 +125,23 @@ def _train(folder: Path, job: Job, recipe: Recipe, engine: Engine) -> None:
     write_tensors(folder / _WEIGHTS, trainer.model.state_dict(), _KEY, header)
     job.save(record, folder / _RECORD)
 
-# %% ../nbs/lib/run_folder.ipynb #4c0f4ecf
+# %% ../nbs/lib/run_folder.ipynb #92084e66
+def _check_probes(folder: Path, recipe: Recipe, engine: Engine, final: dict[str, Any]) -> None:
+    model = recipe.new_model()
+    model.load_state_dict(load_model(folder / _WEIGHTS)[0].state_dict())
+    again = final_probes(Subject(model.to(engine.device), recipe, engine.in_float32(), final["thinning"]))
+    if changed := [name for name in final | again if not _close(final.get(name), again.get(name))]:
+        raise InputError(f"{folder} is from another job: its probes now give another `{changed[0]}`. {LEFT_ALONE}")
+
+
+def _close(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        a, b = list(a.values()), list(b.values())
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_close, a, b))
+    return a == b or (isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4))
+
+# %% ../nbs/lib/run_folder.ipynb #56f3a1ae
 def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, Record]:
     """Bring the run in `out` to its end, from wherever it stands. Returns the folder and the record."""
     engine = choose_engine(load_settings(), recipe.steps)
@@ -134,6 +152,8 @@ def run_in_folder(recipe: Recipe, out: Path | str | None = None) -> tuple[Path, 
     with enter(job, folder / "run.json", [_RECORD, _WEIGHTS, _CHECKPOINT]):
         if (folder / _RECORD).exists():
             gone = "" if (folder / _WEIGHTS).exists() else f" Its `{_WEIGHTS}` is gone: a new `out` would get one."
+            if not gone and recipe.grammar not in BUILT_IN:
+                _check_probes(folder, recipe, engine, job.load(folder / _RECORD)["result"]["final"])
             say(f"This run has already finished.{gone}")
         else:
             _train(folder, job, recipe, engine)

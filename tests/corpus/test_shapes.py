@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -114,3 +115,21 @@ def test_a_file_that_names_its_classes(tmp_path):
     noted = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(table.replace_schema_metadata(noted), tmp_path / "a.parquet")
     assert spans_of(read_corpus(tmp_path / "a.parquet", spans_column="ner_tags")) == [*FOUND, ("news", TEXT)]
+
+
+def test_lists_as_numpy_prints_them():
+    printed = {name: str(np.array(items)) for name, items in {"tokens": TEXT.split(), "tags": BIO}.items()}
+    assert spans_of(make_corpus([printed])) == FOUND
+    labels = ["price", "it's, good"]
+    assert spans_of(make_corpus([{"text": "a", "label": str(np.array(labels))}])) == [(name, "a") for name in labels]
+    for broken in np.array([0, 2]), np.array(SPANS), np.array(["a"] * 2000):
+        with pytest.raises(InputError):
+            make_corpus([{"text": TEXT, "label": str(broken)}])
+
+
+def test_label_studios_short_form_has_a_row_for_each_annotation():
+    first = {"id": 1, "annotator": 1, "annotation_id": 1, "text": TEXT, "label": VALUES}
+    unmarked = {"id": 2, "annotator": 1, "annotation_id": 2, "text": TEXT}
+    assert spans_of(make_corpus([first, unmarked, first | {"annotation_id": 3, "label": VALUES[::-1]}])) == FOUND
+    with pytest.raises(InputError, match="disagrees"):
+        make_corpus([first, first | {"annotation_id": 3, "label": VALUES[:1]}])

@@ -152,3 +152,17 @@ def test_todays_code_follows_a_committed_records_first_steps():
     loss = np.mean([trainer.step()[0].item() for _ in range(50)])
     quick = built_in.colours().quick_probes(Subject(trainer.model, trainer.recipe, trainer.engine))
     assert {"step": 50, "loss": loss} | quick == pytest.approx(record["result"]["trajectory"][0], abs=2e-3)
+
+
+def test_a_finished_run_is_not_shown_once_its_probes_give_something_else(tmp_path, monkeypatch):
+    (tmp_path / "reader.py").write_text(
+        "from sums import Grammar, sums\n"
+        "def grammar(): return Grammar(sums(), 'minus', probes=lambda _: {'read': [float(open('p.txt').read())]})"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    recipe = SUMS.but(grammar="reader:grammar", steps=2)
+    (tmp_path / "p.txt").write_text("1")
+    assert run_in_folder(recipe) == run_in_folder(recipe)
+    (tmp_path / "p.txt").write_text("2")
+    with pytest.raises(InputError, match="another `read`"):
+        run_in_folder(recipe)

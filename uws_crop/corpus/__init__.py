@@ -64,12 +64,21 @@ def _batches(
     rows: Iterable[tuple[int, Any]], where: Callable[[int], str], columns: Columns, tokenizer: Tokenizer
 ) -> Iterator[list[_Document]]:
     batch: list[_Document] = []
+    tasks: dict[Any, int] = {}
     size = 0
     for line, row in rows:
         try:
             text, spans, is_span = read_document(row, columns)
         except InputError as error:
             raise InputError(f"{where(line)} {error}") from None
+        if (
+            "annotation_id" in row and "id" in row and not is_span
+        ):  # Label Studio's short forms give each annotation a row
+            if row["id"] in tasks and tasks[row["id"]] != hash(frozenset(spans)):
+                raise InputError(f"{where(line)} disagrees with another annotation of task {row['id']}. Keep one.")
+            if row["id"] in tasks:
+                continue
+            tasks[row["id"]] = hash(frozenset(spans))
         if is_span and batch and batch[-1][1] == text:  # a table with one span a row repeats the text
             batch[-1][2].extend(spans)
             continue

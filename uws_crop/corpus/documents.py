@@ -8,6 +8,7 @@ __all__ = ['Span', 'Columns', 'read_document']
 # %% ../../nbs/lib/corpus/documents.ipynb #2829b1ec
 import ast
 import json
+import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -73,11 +74,18 @@ def _absent(value: Any) -> bool:
     )
 
 
+# NumPy prints a list without commas, and pandas and `datasets` save it so. Python would join its texts into one.
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+""")
+_PRINTED = re.compile(rf"\[\s*(?:{_ITEM.pattern})(?:\s+(?:{_ITEM.pattern}))+\s*\]")
+
+
 def _parsed(value: Any, name: str) -> Any:
     if _absent(value):
         return None
     if not isinstance(value, str):
         return value
+    if _PRINTED.fullmatch(value.strip()):
+        value = f"[{','.join(_ITEM.findall(value))}]"
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value.strip())
@@ -158,8 +166,11 @@ def _words(text: str) -> list[str]:
 def _list_in(label: Any) -> Any:
     """The list that a label holds, or `None`. A label such as `[PAD]` is only a name."""
     if isinstance(label, str) and label[:1] in ("[", "{"):
-        with suppress(InputError):
+        try:
             label = _parsed(label, "label")
+        except InputError:
+            if label[1:2] in ("'", '"', "{", "["):  # a list, but a broken one
+                raise
     if isinstance(label, dict):
         label = label.get("choices")  # Label Studio
     return label if isinstance(label, (list, tuple)) else None
@@ -199,7 +210,9 @@ def read_document(row: Any, columns: Columns) -> tuple[str, list[Span], bool]:
     key, listed, label, start, end, evidence = _row_keys(columns.names, tuple(row))
     if key is None:
         raise InputError(f"has no `{columns.text_column}`; it has {quoted(row)}. Add it, or set `text_column`.")
-    if is_rejected(answer := row.get("answer")) or (answer == "accept" and listed is None and label is None):
+    # Prodigy and Label Studio leave the key out when an annotator has marked nothing.
+    annotated = (answer := row.get("answer")) == "accept" or "annotator" in row
+    if is_rejected(answer) or (annotated and listed is None and label is None):
         return as_text(row[key], key), [], False
     if listed is None and label is None:
         raise InputError(

@@ -159,3 +159,12 @@ def test_a_file_is_streamed(tmp_path, name):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 1000 and peak < 2_000_000  # of eight million characters
+
+
+def test_a_folder_that_lacks_a_shard_is_refused(tmp_path):
+    for number in 0, 2:
+        json_lines(TABLE, tmp_path / f"train-0000{number}-of-00003.jsonl")
+    (tmp_path / "~$open.xlsx").touch()
+    with pytest.raises(InputError, match="2 of 3 shards"):
+        rows_of(tmp_path)
+    assert rows_of(tmp_path / "*") == 2 * ROWS

@@ -22,7 +22,7 @@ def project(tmp_path):
 
 def test_a_study_in_the_working_directory_with_its_own_arm_and_variations(project):
     options = '-p arms control,sums:started -p vary "window=12,16 tau=0.2" -p out out -p workers 1'
-    assert "should take about a minute on 1 worker" in run(
+    assert "should take under a minute on 1 worker" in run(
         project, f"papermill nbs/study.ipynb -p study sums {options}"
     )
 

@@ -21,7 +21,7 @@ from .formats import FORMATS, Shard
 from .streams import UNPACKERS, format_of
 
 # %% ../../../nbs/lib/lab/reading/rows.ipynb #95930e12
-_NOT_DATA = re.compile(r"[._].*|.*\.md|(readme|licen[cs]e)(\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"[._~].*|.*\.md|(readme|licen[cs]e)(\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _SPLITS = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
 
 
@@ -53,6 +53,10 @@ def _files(path: Path, parameter: str) -> list[Path]:
         raise InputError(
             f"{path} holds several {'formats' if len(kinds) > 1 else 'splits'}: {quoted(file.name for file in files)}. "
             f"Give `{parameter}` as one file, or as a pattern such as {files[0].parent / 'train-*'}."
+        )
+    if path.is_dir() and (named := re.search(r"\d+-of-(\d+)", files[0].name)) and len(files) < int(named[1]):
+        raise InputError(
+            f"{path} holds {len(files)} of {int(named[1])} shards. Fetch the rest, or give {path / '*'} to read these."
         )
     return files
 

@@ -116,8 +116,9 @@ def _forecast(found: Survey, pool: Executor, committed: Path) -> str:
     else:
         return "The bar will show how long the sweep should take, once a run has finished."
     minutes = seconds / 60 / min(workers, len(configs))
-    time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
-    return f"Going by {source}, that should take about {time} on {workers} worker{'s' * (workers > 1)}."
+    long = f"about {minutes / 60:.1f} hours" if minutes > 90 else f"about {minutes:.0f} minutes"
+    time = long if minutes > 1.5 else "about a minute" if minutes > 0.75 else "under a minute"
+    return f"Going by {source}, that should take {time} on {workers} worker{'s' * (workers > 1)}."
 
 # %% ../../../nbs/lib/lab/sweeps/sweep.ipynb #48598b03
 def run_sweep(study: Study, sweep: Sweep) -> Survey:
