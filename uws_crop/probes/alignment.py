@@ -21,13 +21,14 @@ from ..testbed.ngpt import NGPT, cosines
 from ..testbed.probe_lines import FRAGMENT_STARTS, PARTNERS, DistinctRows, probe_lines
 from ..testbed.recipe import Recipe
 
-# %% ../../nbs/lib/probes/alignment.ipynb #02948a47
+# %% ../../nbs/lib/probes/alignment.ipynb #d07be47a
 @cache
 def _rows(partners: int, start: int, stop: int) -> DistinctRows:
     return DistinctRows(probe_lines(partners)[..., start:stop])
 
 
 def _cosines(model: NGPT, rows: DistinctRows, engine: Engine) -> np.ndarray:
+    """[..., slice, position], for rows [..., position]."""
     return rows.map(lambda tokens: cosines(model(tokens, engine.ops)).transpose(0, 1), engine)
 
 
@@ -35,11 +36,12 @@ def mean_cosines(model: NGPT, start: int, stop: int, partners: int = PARTNERS, e
     """[op, slice, position]: the mean cosine over an op's probe lines, cut to roles `start:stop`."""
     return _cosines(model, _rows(partners, start, stop), engine).mean(1)
 
-# %% ../../nbs/lib/probes/alignment.ipynb #6a53a331
+# %% ../../nbs/lib/probes/alignment.ipynb #e1572009
 def _leans(lines: np.ndarray, fragments: list[np.ndarray], op: int) -> dict[str, float]:
-    gap = (lines[op] - lines.mean(0))[:, : EQUALS_ROLE + 1]
+    """From `lines` [op, slice, role], and each fragment's last slice [op, position]."""
+    gap = (lines[op] - lines.mean(0))[:, : EQUALS_ROLE + 1]  # [slice, role], up to the equals sign
     return {
-        "lean": lines[:, -1, 0].mean(),
+        "lean": lines[:, -1, 0].mean(),  # the last slice, at the first operand
         "fragment_lean": np.hstack(fragments).mean(),
         "op_margin": gap.max(1).mean(),
     }
@@ -51,7 +53,8 @@ def _fragments(model: NGPT, partners: int, engine: Engine) -> list[np.ndarray]:
 
 def quick_alignment(model: NGPT, op: str, engine: Engine = EAGER) -> dict[str, float]:
     """The lean, fragment lean and op margin on one partner a colour: cheap enough to take during training."""
-    return _leans(mean_cosines(model, 0, EQUALS_ROLE + 1, 1, engine), _fragments(model, 1, engine), OPS.index(op))
+    prompts = mean_cosines(model, 0, EQUALS_ROLE + 1, partners=1, engine=engine)
+    return _leans(prompts, _fragments(model, 1, engine), OPS.index(op))
 
 
 def alignment(model: NGPT, op: str, engine: Engine = EAGER, thinning: int = 1) -> dict[str, Any]:
@@ -70,15 +73,16 @@ def alignment(model: NGPT, op: str, engine: Engine = EAGER, thinning: int = 1) -
         "fragment_contrasts": [each.tolist() for each in contrasts],
     }
 
-# %% ../../nbs/lib/probes/alignment.ipynb #d225cf0e
+# %% ../../nbs/lib/probes/alignment.ipynb #83734630
 def lean_in_context(model: NGPT, window: int, engine: Engine = EAGER, thinning: int = 1) -> float:
     """The mean cosine, in the last slice, at the first operand of each validation line but the first in its window."""
-    length = max(window // LINE, 2) * LINE
-    tokens = corpus()[1].tokens[:65_536]
+    length = max(window // LINE, 2) * LINE  # whole lines, and at least two
+    _, validation = corpus()
+    tokens = validation.tokens[:65_536]
     rows = tokens[: len(tokens) // length * length].reshape(-1, length)[::thinning]
-    return _cosines(model, DistinctRows(rows), engine)[:, -1, LINE::LINE].mean()
+    return _cosines(model, DistinctRows(rows), engine)[:, -1, LINE::LINE].mean()  # where each later line starts
 
-# %% ../../nbs/lib/probes/alignment.ipynb #6008ee69
+# %% ../../nbs/lib/probes/alignment.ipynb #4f838a79
 def pull_by_role(model: NGPT, recipe: Recipe, engine: Engine = EAGER, thinning: int = 1) -> np.ndarray:
     """[slice, role]: the mean pull on a labelled visit. Each slice sums to the policy's pull kept."""
     lines = probe_lines(PARTNERS // thinning)[OPS.index(recipe.op)]
@@ -88,11 +92,12 @@ def pull_by_role(model: NGPT, recipe: Recipe, engine: Engine = EAGER, thinning: 
     # A line that is cut at its end has the states of its prefix, so only the start matters to the model.
     seen = [_cosines(model, DistinctRows(lines[:, start:]), engine).swapaxes(0, 1) for start in range(LINE)]
     pull = np.zeros((len(seen[0]), LINE))
-    for first, last, weight, pool_from, chance in zip(
-        view.first, view.last, *weigh(recipe.policy, view), share, strict=True
-    ):
-        cosine = torch.tensor(seen[first][..., pool_from - first : last + 1 - first], requires_grad=True)
+    weights, pool_starts = weigh(recipe.policy, view)
+    for first, last, weight, pool_from, chance in zip(view.first, view.last, weights, pool_starts, share, strict=True):
+        pooled = seen[first][..., pool_from - first : last + 1 - first]  # its positions count from `first`
+        cosine = torch.tensor(pooled, requires_grad=True)  # [slice, line, position]
         pools = Pools(torch.arange(len(lines)), torch.ones(cosine.shape[1:], dtype=torch.bool), torch.ones(len(lines)))
         (gradient,) = torch.autograd.grad(anchor_loss(cosine, pools, recipe.tau), cosine)
+        # The loss is a mean over slices, which `len(cosine)` undoes.
         pull[:, pool_from : last + 1] -= chance * weight * len(cosine) * gradient.mean(1).numpy()
     return pull

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,10 +34,7 @@ def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
         inside = u @ (u.T @ tensor.flatten(1).to(dtype) @ v) @ v.T
     return inside.reshape(tensor.shape).to(tensor.dtype if tensor.is_floating_point() else dtype)
 
-# %% ../../nbs/lib/subspace/basis.ipynb #6bdf86c8
-_PARTS = {"model": ("directions",), "feature": ("u", "v")}
-
-
+# %% ../../nbs/lib/subspace/basis.ipynb #56b3f815
 @dataclass(frozen=True, eq=False, repr=False)
 class Basis:
     """A subspace of each covered parameter, and the mean of the sources that it came from. `fit_basis` makes one.
@@ -108,57 +105,75 @@ class Basis:
         # Not the stream of `torch.manual_seed(seed)`, which may have drawn the weights.
         generator = torch.Generator().manual_seed(seed ^ 0x5EED_BA5E)
 
-        def like(factor: Tensor) -> Tensor:
-            drawn = torch.randn(factor.shape, generator=generator, dtype=factor.dtype)
-            for _ in range(2):  # once more, since a square draw can be nearly singular
-                orthonormalise(drawn if self.kind == "model" else drawn.T)
-            return drawn
-
-        factors = {name: tuple(map(like, parts)) for name, parts in self.factors.items()}
+        factors = {
+            name: tuple(_random_like(factor, self.kind, generator) for factor in parts)
+            for name, parts in self.factors.items()
+        }
         return replace(self, factors=factors, singular_values={}, energy={})
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the basis to one safetensors file, whole or not at all."""
-        from uws_crop.subspace.storage import Entry, Header, write
-
-        lazy = self.mean if isinstance(self.mean, AdaptedMean) else None
-        entries: dict[str, Entry] = {}
-        tensors: dict[str, Tensor] = {}
-        for name, factors in self.factors.items():
-            mean = lazy.parts[name] if lazy else (self.mean[name],)
-            labels = _PARTS[self.kind] + (("mean",) if len(mean) == 1 else ("left", "right"))
-            tensors |= {f"{name}/{label}": tensor for label, tensor in zip(labels, factors + mean, strict=True)}
-            entries[name] = Entry(
-                shape=list(self.shapes[name]),
-                singular_values=self.singular_values.get(name, []),
-                energy=self.energy.get(name),
-                fingerprint=lazy.fingerprints.get(name) if lazy else None,
-            )
-        origin = lazy.origin if lazy else None
-        write(path, Header(kind=self.kind, parameters=entries, left_out=self.left_out, origin=origin), tensors)
+        _save(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike, origin: str | os.PathLike | None = None) -> Self:
         """Read a saved basis, checking its schema and SHA-256. `origin` says where a large adapted base is now."""
-        from uws_crop.subspace.storage import read
+        return _load(cls, path, origin)
 
-        header, tensors = read(path)
-        entries = header.parameters
+# %% ../../nbs/lib/subspace/basis.ipynb #e700e4df
+def _random_like(factor: Tensor, kind: Kind, generator: torch.Generator) -> Tensor:
+    drawn = torch.randn(factor.shape, generator=generator, dtype=factor.dtype)
+    for _ in range(2):  # once more, since a square draw can be nearly singular
+        orthonormalise(drawn if kind == "model" else drawn.T)
+    return drawn
 
-        def parts(name: str, *labels: str) -> tuple[Tensor, ...]:
-            return tuple(tensors[key] for label in labels if (key := f"{name}/{label}") in tensors)
+# %% ../../nbs/lib/subspace/basis.ipynb #d5ef284d
+_PARTS = {"model": ("directions",), "feature": ("u", "v")}
 
-        means = {name: parts(name, "mean") or parts(name, "left", "right") for name in entries}
-        mean: Mapping[str, Tensor] = {name: part[0] for name, part in means.items()}
-        if any(len(part) > 1 for part in means.values()):
-            shapes = {name: torch.Size(entry.shape) for name, entry in entries.items()}
-            prints = {name: entry.fingerprint for name, entry in entries.items() if entry.fingerprint}
-            mean = AdaptedMean(means, shapes, str(origin) if origin else header.origin, prints)
-        return cls(
-            header.kind,
-            {name: parts(name, *_PARTS[header.kind]) for name in entries},
-            mean,
-            header.left_out,
-            {name: entry.singular_values for name, entry in entries.items() if entry.singular_values},
-            {name: entry.energy for name, entry in entries.items() if entry.energy is not None},
+
+def _save(basis: Basis, path: str | os.PathLike) -> None:
+    from uws_crop.subspace.storage import Entry, Header, write
+
+    lazy = basis.mean if isinstance(basis.mean, AdaptedMean) else None
+    entries: dict[str, Entry] = {}
+    tensors: dict[str, Tensor] = {}
+    for name, factors in basis.factors.items():
+        mean = lazy.parts[name] if lazy else (basis.mean[name],)
+        labels = _PARTS[basis.kind] + (("mean",) if len(mean) == 1 else ("left", "right"))
+        tensors |= {f"{name}/{label}": tensor for label, tensor in zip(labels, factors + mean, strict=True)}
+        entries[name] = Entry(
+            shape=list(basis.shapes[name]),
+            singular_values=basis.singular_values.get(name, []),
+            energy=basis.energy.get(name),
+            fingerprint=lazy.fingerprints.get(name) if lazy else None,
         )
+    origin = lazy.origin if lazy else None
+    write(path, Header(kind=basis.kind, parameters=entries, left_out=basis.left_out, origin=origin), tensors)
+
+# %% ../../nbs/lib/subspace/basis.ipynb #f6203357
+_B = TypeVar("_B", bound=Basis)
+
+
+def _load(cls: type[_B], path: str | os.PathLike, origin: str | os.PathLike | None) -> _B:
+    from uws_crop.subspace.storage import read
+
+    header, tensors = read(path)
+    entries = header.parameters
+
+    def parts(name: str, *labels: str) -> tuple[Tensor, ...]:
+        return tuple(tensors[key] for label in labels if (key := f"{name}/{label}") in tensors)
+
+    means = {name: parts(name, "mean") or parts(name, "left", "right") for name in entries}
+    mean: Mapping[str, Tensor] = {name: part[0] for name, part in means.items()}
+    if any(len(part) > 1 for part in means.values()):
+        shapes = {name: torch.Size(entry.shape) for name, entry in entries.items()}
+        prints = {name: entry.fingerprint for name, entry in entries.items() if entry.fingerprint}
+        mean = AdaptedMean(means, shapes, str(origin) if origin else header.origin, prints)
+    return cls(
+        header.kind,
+        {name: parts(name, *_PARTS[header.kind]) for name in entries},
+        mean,
+        header.left_out,
+        {name: entry.singular_values for name, entry in entries.items() if entry.singular_values},
+        {name: entry.energy for name, entry in entries.items() if entry.energy is not None},
+    )

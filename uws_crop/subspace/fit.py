@@ -37,7 +37,8 @@ def _cut(rank: int | None, variance: float | None, kind: Kind) -> Cut:
         raise InputError(f"`rank` must be a whole number from 1, not {rank!r}. For a fraction, use `variance`.")
     if variance is not None and not (isinstance(variance, Real) and 0 < variance <= 1):
         raise InputError(f"`variance` must be above 0 and at most 1, not {variance!r}.")
-    return Cut(int(rank or (8 if variance is None else sys.maxsize)), variance)
+    default = 8 if variance is None else sys.maxsize  # `variance` alone sets no cap
+    return Cut(int(rank or default), variance)
 
 
 def _identified(sources: Models | Adapters, kind: Kind, cut: Cut, held_out: int) -> Cut:
@@ -48,7 +49,8 @@ def _identified(sources: Models | Adapters, kind: Kind, cut: Cut, held_out: int)
     if most < needed:
         setting = f"{count} source{'s' * (count != 1)} {'without' if sources.centred else 'with'} an origin"
         remedies = [f"Give at least {count + needed - most} sources"]
-        remedies += [f"lower `rank` to {most}", "use `kind='feature'`"] * (most > 0)
+        if most > 0:
+            remedies += [f"lower `rank` to {most}", "use `kind='feature'`"]
         raise InputError(
             f"Rank {needed} is not identifiable: {setting}{', less one held out,' * held_out} "
             f"span at most {max(most, 0)} directions. {', or '.join(remedies)}."
@@ -98,13 +100,15 @@ def fitted(
         reasons = "; ".join(f"{count} {reason}" for reason, count in Counter(sources.left_out.values()).items())
         raise InputError(f"No parameter is left to fit ({reasons}). Check the sources, `layers` and `rank`.")
 
-# %% ../../nbs/lib/subspace/fit.ipynb #eeed45f5
+# %% ../../nbs/lib/subspace/fit.ipynb #4cb6ff31
 def _require_room(sources: Models | Adapters, names: list[str], kind: Kind, cut: Cut) -> None:
-    rank, size = cut.rank if cut.variance is None else 1, 0
+    rank = cut.rank if cut.variance is None else 1  # with `variance`, the least that it could be
+    size = 0
     for name in names:
         shape = sources.shapes[name]
         factors = rank * shape.numel() if kind == "model" else sum(side * min(rank, side) for side in sides_of(shape))
-        size += (factors + shape.numel() * isinstance(sources, Models)) * sources.dtypes[name].itemsize
+        mean = shape.numel() if isinstance(sources, Models) else 0  # the adapters' mean is checked where it is formed
+        size += (factors + mean) * sources.dtypes[name].itemsize
     remedy = "Choose fewer `layers`" + (", lower `rank`, or use `kind='feature'`." if kind == "model" else ".")
     require_memory(size, f"This {kind} basis", remedy)
 

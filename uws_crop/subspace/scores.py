@@ -67,7 +67,7 @@ class _Measures:
         }
         norms = (offset.to(working_dtype(offset)).square().sum().item() for offset in offsets.values())
         self.distance = torch.nan if rounded else sum(norms) ** 0.5
-        self.width = 2 + len(bases)
+        self.width = 2 + len(bases)  # ‖g‖², ⟨g, θ − mean⟩, and ‖Pg‖² for each basis
         # Below this, squares underflow and their ratios are noise.
         self.least = max(torch.finfo(working_dtype(offset)).tiny for offset in offsets.values()) * 2**24
         self.found: list[tuple[slice, Tensor]] = []
@@ -86,12 +86,13 @@ class _Measures:
         for part, sums in self.found:
             totals[:, part] += sums.cpu()
         self.found.clear()
+        length, towards, inside = totals[0].sqrt(), totals[1], totals[2:]
         squares = totals[0].where(totals[0] > self.least, torch.nan)
-        shares = (totals[2:] / squares).clamp(0, 1)
-        agreement = (totals[1] / squares.sqrt() / self.distance).clamp(-1, 1)
-        return torch.stack([losses.cpu().double(), totals[0].sqrt(), shares[0], agreement, *shares[1:]], 1)
+        shares = (inside / squares).clamp(0, 1)
+        agreement = (towards / squares.sqrt() / self.distance).clamp(-1, 1)
+        return torch.stack([losses.cpu().double(), length, shares[0], agreement, *shares[1:]], 1)
 
-# %% ../../nbs/lib/subspace/scores.ipynb #1193de7c
+# %% ../../nbs/lib/subspace/scores.ipynb #e834fb03
 class Scorer:
     """Scores one model as often as it is asked, at its weights of the moment. What it learns of the graph is kept."""
 
@@ -99,8 +100,11 @@ class Scorer:
         for label, other in (others or {}).items():
             if set(other.names) != set(basis.names):
                 raise InputError(f"The basis `{label}` covers other parameters. Score it in a call of its own.")
-        self.model, self.bases, self.columns = model, [basis, *(others or {}).values()], columns(others or ())
+        self.model = model
+        self.bases = [basis, *(others or {}).values()]
+        self.columns = columns(others or ())
         self.parameters = named_parameters(model, basis.names)
+        # Each gradient is measured along the way to the mean, and along every direction of a model basis.
         directions = 1 + sum(max(each.ranks.values())[0] for each in self.bases if each.kind == "model")
         self._gradients = Gradients(model, self.parameters, loss_fn, directions)
         self._unrelated: bool | None = None

@@ -24,7 +24,7 @@ from .sources.reading import open_sources
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/lib/subspace/stability.ipynb #8253062d
+# %% ../../nbs/lib/subspace/stability.ipynb #ec23819c
 def angles(a: Tensor, b: Tensor) -> Tensor:
     """The principal angles, in degrees, between the spans of orthonormal rows.
 
@@ -32,11 +32,12 @@ def angles(a: Tensor, b: Tensor) -> Tensor:
     """
     a, b = a.double(), b.double()
     overlap = a @ b.mT
-    cosines = torch.nn.functional.pad(torch.linalg.svdvals(overlap), (0, max(len(a) - b.shape[-2], 0)))
+    lacking = max(len(a) - b.shape[-2], 0)
+    cosines = torch.nn.functional.pad(torch.linalg.svdvals(overlap), (0, lacking))
     sines = torch.linalg.svdvals((a - overlap @ b).mT).flip(-1)  # cosines alone lose the small angles
     return torch.atan2(sines, cosines).rad2deg()
 
-
+# %% ../../nbs/lib/subspace/stability.ipynb #19df7066
 def _model_trials(layer: Layer, ranks: list[int]) -> Iterator[list[float]]:
     """For each source held out: the worst angle, the mean angle, and the share captured."""
     for everyone, others, updates in model_refits(layer, *ranks):
@@ -47,17 +48,18 @@ def _model_trials(layer: Layer, ranks: list[int]) -> Iterator[list[float]]:
 
 def _feature_trials(layer: Layer, ranks: list[int]) -> Iterator[list[float]]:
     refits = zip(*(side_refits(layer, side, rank) for side, rank in enumerate(ranks)), strict=True)
-    everyone = next(refits)
+    everyone = next(refits)  # U and V from all the sources; then come those without each
     for held_out, (u, v) in enumerate(refits):
         turned = torch.cat(list(map(angles, everyone, (u, v))))
         if layer.pairs is None:
-            update = layer.update(
-                layer.readers[held_out]
-            )  # from the others' mean it is longer, but points the same way
-            inside, whole = u @ update @ v.T, update.square().sum()
+            # From the others' mean the update is longer than this, but points the same way.
+            update = layer.update(layer.readers[held_out])
+            inside = u @ update @ v.T
+            whole = update.square().sum()
         else:
             left, right = layer.pairs[held_out]
-            inside, whole = (u @ left) @ (right @ v.T), ((left.T @ left) * (right @ right.T)).sum()
+            inside = (u @ left) @ (right @ v.T)
+            whole = ((left.T @ left) * (right @ right.T)).sum()  # ‖left @ right‖², without forming it
         yield [float(turned.max()), float(turned.mean()), float(inside.square().sum() / whole)]
 
 # %% ../../nbs/lib/subspace/stability.ipynb #9c1e7ce9
@@ -92,7 +94,7 @@ def matched_noise(layer: Layer, dimensions: int | None, seed: list[int]) -> Laye
         drawn *= layer.update(read).norm() / drawn.norm()
     return dense_layer(noise, centred=layer.origin is None)
 
-# %% ../../nbs/lib/subspace/stability.ipynb #f299dafe
+# %% ../../nbs/lib/subspace/stability.ipynb #287b32c1
 _MEASURES = ["worst_angle", "mean_angle", "captured"]
 
 
@@ -124,9 +126,11 @@ def leave_one_out(
     rows = []
     for place, (name, layer, sides) in enumerate(fitted(opened, names, kind, cut)):
         ranks = [len(side.vectors) for side in sides]
-        layer, dimensions = (coordinates(layer), layer.shape.numel()) if kind == "model" else (layer, None)
-        real, null = (trials(each, ranks) for each in (layer, matched_noise(layer, dimensions, [seed, place])))
-        rows += [(name, label, max(ranks), *a, *b) for label, a, b in zip(opened.labels, real, null, strict=True)]
+        dimensions = layer.shape.numel() if kind == "model" else None
+        layer = coordinates(layer) if kind == "model" else layer
+        noise = matched_noise(layer, dimensions, [seed, place])
+        for label, real, null in zip(opened.labels, trials(layer, ranks), trials(noise, ranks), strict=True):
+            rows.append((name, label, max(ranks), *real, *null))
     return pd.DataFrame(rows, columns=["name", "held_out", "rank", *_MEASURES, *(f"null_{m}" for m in _MEASURES)])
 
 

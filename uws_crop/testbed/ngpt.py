@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .ops import HEAD, PLAIN, Ops, unit
 
-# %% ../../nbs/lib/testbed/ngpt.ipynb #4db2befe
+# %% ../../nbs/lib/testbed/ngpt.ipynb #c24ad782
 def _uniform(rows: int, columns: int, generator: torch.Generator) -> nn.Parameter:
     return nn.Parameter(torch.rand(rows, columns, generator=generator) - 0.5)
 
@@ -25,18 +25,24 @@ class Block(nn.Module):
 
     def __init__(self, width: int, share: float, generator: torch.Generator) -> None:
         super().__init__()
-        inner, self.share, self.gain = math.ceil(width / HEAD) * HEAD, share, math.sqrt(width)
-        self.qkv, self.out = _uniform(3 * inner, width, generator), _uniform(width, inner, generator)
-        self.up, self.down = _uniform(4 * width, width, generator), _uniform(width, 4 * width, generator)
-        self.s_qk, self.s_u = nn.Parameter(torch.tensor(1 / self.gain)), nn.Parameter(torch.tensor(1.0))
+        self.share = share  # α
+        self.gain = math.sqrt(width)
+        inner = math.ceil(width / HEAD) * HEAD  # the width, rounded up to whole heads
+        self.qkv = _uniform(3 * inner, width, generator)
+        self.out = _uniform(width, inner, generator)
+        self.up = _uniform(4 * width, width, generator)
+        self.down = _uniform(width, 4 * width, generator)
+        self.s_qk = nn.Parameter(torch.tensor(1 / self.gain))
+        self.s_u = nn.Parameter(torch.tensor(1.0))
 
     def forward(self, h: Tensor, first: Tensor, ops: Ops) -> Tensor:
-        mixed = ops.attend(ops.linear(h, self.qkv), self.s_qk * (self.gain * math.sqrt(HEAD)), first)
-        h = ops.mix(h, ops.linear(mixed, self.out), self.share)
-        hidden = ops.gelu(ops.linear(h, self.up * (self.s_u * self.gain)))
+        qkv = ops.linear(h, self.qkv)  # [batch, time, 3 · inner]
+        attended = ops.attend(qkv, self.s_qk * (self.gain * math.sqrt(HEAD)), first)  # [batch, time, inner]
+        h = ops.mix(h, ops.linear(attended, self.out), self.share)
+        hidden = ops.gelu(ops.linear(h, self.up * (self.s_u * self.gain)))  # [batch, time, 4 · width]
         return ops.mix(h, ops.linear(hidden, self.down), self.share)
 
-# %% ../../nbs/lib/testbed/ngpt.ipynb #5078f68f
+# %% ../../nbs/lib/testbed/ngpt.ipynb #43e5eccb
 class NGPT(nn.Module):
     """Its starting weights depend only on its sizes and `seed`."""
 
@@ -51,7 +57,8 @@ class NGPT(nn.Module):
     ) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
-        self.separator, self.gain = separator, math.sqrt(width)
+        self.separator = separator
+        self.gain = math.sqrt(width)
         self.embedding = _uniform(vocabulary, width, generator)
         self.readout = None if tied else nn.Parameter(self.embedding.detach().clone())
         self.blocks = nn.ModuleList(Block(width, 1 / depth, generator) for _ in range(depth))
@@ -60,10 +67,11 @@ class NGPT(nn.Module):
 
     def forward(self, tokens: Tensor, ops: Ops = PLAIN, edit: Callable[[Tensor], Tensor] = lambda h: h) -> list[Tensor]:
         """Each slice's states [batch, time, width]. `edit` changes every slice before the next block reads it."""
-        first = torch.zeros_like(tokens)
+        first = torch.zeros_like(tokens)  # the earliest position that each one may attend to
         if self.separator is not None:
-            after = torch.arange(1, tokens.shape[1], device=tokens.device)
-            first[:, 1:] = (after * (tokens[:, :-1] == self.separator)).cummax(1).values
+            # A line starts just after a separator, and the running maximum carries that start along the line.
+            position = torch.arange(1, tokens.shape[1], device=tokens.device)
+            first[:, 1:] = (position * (tokens[:, :-1] == self.separator)).cummax(1).values
         states = [edit(F.embedding(tokens, unit(self.embedding)))]
         for block in self.blocks:
             states.append(edit(block(states[-1], first, ops)))
@@ -82,7 +90,7 @@ class NGPT(nn.Module):
                 writes = name.endswith((".out", ".down"))  # so its vectors are columns
                 weight.mul_(weight.square().sum(0 if writes else 1, keepdim=True).rsqrt_())
 
-
+# %% ../../nbs/lib/testbed/ngpt.ipynb #30c07ea5
 def cosines(states: Iterable[Tensor]) -> Tensor:
     """[slice, batch, time]: each state's cosine with e₁."""
     return torch.stack([h[..., 0] for h in states])

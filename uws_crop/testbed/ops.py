@@ -36,8 +36,9 @@ def mix(h: Tensor, update: Tensor, share: float) -> Tensor:
 @torch.inference_mode(False)  # a cached inference tensor could not be used in training
 def rotation(length: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The rotary encoding's cosines and signed sines, [time, HEAD]: x turns to x · cos + (x, halves swapped) · sin."""
-    component, time = (torch.arange(size, dtype=dtype, device=device) for size in (HEAD // 2, length))
-    angle = time[:, None] * 10_000 ** (-component / (HEAD // 2))
+    pair = torch.arange(HEAD // 2, dtype=dtype, device=device)  # component i is paired with i + HEAD / 2
+    time = torch.arange(length, dtype=dtype, device=device)
+    angle = time[:, None] * 10_000 ** (-pair / (HEAD // 2))  # [time, pair]
     return angle.cos().repeat(1, 2), torch.cat([-angle.sin(), angle.sin()], 1)
 
 
@@ -47,8 +48,9 @@ def attend(qkv: Tensor, scale: Tensor, first: Tensor) -> Tensor:
     cos, sin = rotation(qkv.shape[1], scale.dtype, scale.device)
     q, k = (unit(x * cos + x.roll(HEAD // 2, -1) * sin) for x in (q, k))
     time = torch.arange(qkv.shape[1], device=qkv.device)
-    visible = (first[:, None, :, None] <= time) & (time <= time[:, None])
-    return F.scaled_dot_product_attention(q * scale, k, v, visible, scale=1).transpose(1, 2).flatten(2)
+    visible = (first[:, None, :, None] <= time) & (time <= time[:, None])  # [batch, 1, query, key]
+    attended = F.scaled_dot_product_attention(q * scale, k, v, visible, scale=1)
+    return attended.transpose(1, 2).flatten(2)  # the heads, side by side
 
 # %% ../../nbs/lib/testbed/ops.ipynb #e76bc433
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

@@ -37,15 +37,15 @@ class Recipe(Config):
     batch: int | None = Field(None, ge=1, le=65_536)  # windows in a step; by default, 4,096 tokens' worth
     anchor: bool = True  # False is the control: no anchor, and no anti-subspace term
     op: str = "difference"  # the op whose lines are labelled
-    label_rate: float = Field(0.02, gt=0, le=1)
+    label_rate: float = Field(0.02, gt=0, le=1)  # the chance that a visit to such a line is labelled
     anchor_weight: float = Field(0.1, ge=0)  # λ_a at its peak
-    anti_weight: float = Field(0.25, ge=0)  # at the start
-    tau: float = Field(0.1, gt=0)
+    anti_weight: float = Field(0.25, ge=0)  # λ_anti at the start
+    tau: float = Field(0.1, gt=0)  # the temperature of the anchor's soft minimum
     learning_rate: float = Field(0.01, gt=0)  # at its peak
     width: int = Field(64, ge=2, le=2048)
     depth: int = Field(4, ge=1, le=64)
-    tied: bool = False
-    newline_mask: bool = False
+    tied: bool = False  # whether the readout is the embedding
+    newline_mask: bool = False  # whether attention stops at the start of a line
     packing: Packing = "random"  # or "whole": windows hold whole lines only, and are padded
     grammar: str = "colours"  # a name in `BUILT_IN`, or module:function
     label: str | None = None  # the one to anchor, in a grammar of your own
@@ -99,7 +99,8 @@ class Recipe(Config):
         if self.newline_mask and grammar.separator is None:
             raise InputError("`newline_mask` needs to know which token ends a line. Give the grammar a `separator`.")
         separator = grammar.separator if self.newline_mask else None
-        return NGPT(grammar.padding_and_size[1], self.width, self.depth, self.tied, separator, self.seed)
+        _, vocabulary = grammar.padding_and_size
+        return NGPT(vocabulary, self.width, self.depth, self.tied, separator, self.seed)
 
     def facts(self) -> dict[str, Any]:
         from uws_crop.testbed.preflight import facts
@@ -119,7 +120,8 @@ class Recipe(Config):
 # %% ../../nbs/lib/testbed/recipe.ipynb #79141e0b
 @lru_cache(4)
 def _own_tape(recipe: Recipe) -> Grammar:
-    base, tape = find_grammar(recipe.grammar), recipe.tape()
+    base = find_grammar(recipe.grammar)
+    tape = recipe.tape()
     if not (tape.names or recipe.label) and tape.label.dtype.kind in "iu":
         tape = replace(tape, names=base.tape.names)
     return Grammar(tape, base.label, base.vocabulary, separator=base.separator)
@@ -140,7 +142,7 @@ def _ease(start: float, end: float, u: float) -> float:
 
 def schedule(recipe: Recipe, step: int) -> Rates:
     """The rates after `step` steps."""
-    t = step / recipe.steps
+    t = step / recipe.steps  # the share of training that is done
     warmth = t / 0.1 if t < 0.1 else (1 + math.cos(math.pi * (t - 0.1) / 0.9)) / 2
     anneal = _ease(1, 0.1, (t - 0.9) / 0.1) if recipe.anchor else 0
     return Rates(

@@ -19,34 +19,56 @@ from .engine import EAGER, Engine
 from .ngpt import cosines
 from .recipe import Recipe, schedule
 
-# %% ../../nbs/lib/testbed/train.ipynb #088684f9
+# %% ../../nbs/lib/testbed/train.ipynb #58f87b24
+def _named_moments(optimiser: torch.optim.Adam) -> dict[str, Tensor]:
+    moments = optimiser.state_dict()["state"]
+    return {f"adam/{index}/{name}": value for index, entry in moments.items() for name, value in entry.items()}
+
+
+def _restore_moments(optimiser: torch.optim.Adam, state: dict[str, Tensor]) -> None:
+    moments: dict[int, dict[str, Tensor]] = {}
+    for key, value in state.items():
+        if key.startswith("adam/"):
+            _, index, name = key.split("/")
+            moments.setdefault(int(index), {})[name] = value.clone()
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+
+# %% ../../nbs/lib/testbed/train.ipynb #5e258d88
 class Trainer:
     """A model, its optimiser, and the number of steps `done`."""
 
     def __init__(self, recipe: Recipe, engine: Engine = EAGER) -> None:
-        self.recipe, self.engine, self.done = recipe, engine, 0
-        self.policy, grammar = find_policy(recipe.policy), recipe.load_grammar()
-        self.tape, self.padding = grammar.tape, grammar.padding_and_size[0]
+        self.recipe, self.engine = recipe, engine
+        self.done = 0
+        self.policy = find_policy(recipe.policy)
+        grammar = recipe.load_grammar()
+        self.tape = grammar.tape
+        self.padding, _ = grammar.padding_and_size
         self.chances = grammar.chances(recipe.anchored(), recipe.label_rate)
         self.model = recipe.new_model().to(engine.device)
         self.optimiser = torch.optim.Adam(self.model.parameters(), betas=(0.9, 0.95), fused=True)
 
     def draw(self) -> tuple[Batch, Visits]:
         """The next step's windows, and the visits in them that are labelled."""
-        recipe, rng = self.recipe, np.random.default_rng([self.recipe.seed, 2, self.done])
+        recipe = self.recipe
+        rng = np.random.default_rng([recipe.seed, 2, self.done])
         batch = sample(self.tape, recipe.rows, recipe.window, rng, packing=recipe.packing)
         batch = replace(batch, inputs=np.where(batch.real, batch.inputs, self.padding))
-        return batch, batch.visits[rng.random(len(batch.visits)) < self.chances[batch.visits.span]]
+        labelled = rng.random(len(batch.visits)) < self.chances[batch.visits.span]
+        return batch, batch.visits[labelled]
 
     def losses(self, batch: Batch, labelled: Visits) -> tuple[Tensor, Tensor]:
         """The cross-entropy, and the whole loss."""
-        arrays, ops = (batch.inputs, batch.targets, batch.real, batch.scored), self.engine.ops
+        ops = self.engine.ops
+        arrays = batch.inputs, batch.targets, batch.real, batch.scored  # each [row, time]
         inputs, targets, real, scored = (torch.from_numpy(x).to(self.engine.device, non_blocking=True) for x in arrays)
         states = self.model(inputs, ops)
-        task = (ops.token_losses(self.model.logits(states[-1], ops), targets) * scored).sum() / scored.sum()
+        logits = self.model.logits(states[-1], ops)  # [row, time, vocabulary]
+        task = (ops.token_losses(logits, targets) * scored).sum() / scored.sum()
         if not self.recipe.anchor:
             return task, task
-        rates, alignment = schedule(self.recipe, self.done), cosines(states)
+        rates = schedule(self.recipe, self.done)
+        alignment = cosines(states)  # [slice, row, time]
         pull = anchor_loss(alignment, make_pools(labelled, self.policy), self.recipe.tau)
         return task, task + rates.anchor_weight * pull + rates.anti_weight * anti_subspace_loss(alignment, real)
 
@@ -63,17 +85,10 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs, as named tensors."""
-        moments = self.optimiser.state_dict()["state"]
-        named = {f"adam/{index}/{name}": value for index, entry in moments.items() for name, value in entry.items()}
-        return self.model.state_dict() | named | {"done": torch.tensor(self.done)}
+        return self.model.state_dict() | _named_moments(self.optimiser) | {"done": torch.tensor(self.done)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         """Carry on from the `state` of a trainer with the same recipe."""
         self.model.load_state_dict({name: state[name] for name in self.model.state_dict()})
-        moments: dict[int, dict[str, Tensor]] = {}
-        for key, value in state.items():
-            if key.startswith("adam/"):
-                _, index, name = key.split("/")
-                moments.setdefault(int(index), {})[name] = value.clone()
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        _restore_moments(self.optimiser, state)
         self.done = int(state["done"])

@@ -25,7 +25,7 @@ from .independence import Examples, check_company, rounding_step
 from .plans import Plan, Use, make_plan
 from .rules import rule_for
 
-# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #06206c8c
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #2ba733a2
 LossFn = Callable[[Any, Any], Tensor]
 Measure = Callable[[str, slice, Measurable], None]  # takes one parameter's gradients for some of a batch's examples
 
@@ -41,9 +41,10 @@ def example_losses(model: nn.Module, loss_fn: LossFn, batch: Any) -> Tensor:
         )
     return losses.flatten()
 
-
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #c7de08aa
 def _term(graph: Graph, use: Use, output_grads: Tensor, parameter: Tensor) -> Form:
-    node, dtype = graph.nodes[use.number], working_dtype(parameter)
+    node = graph.nodes[use.number]
+    dtype = working_dtype(parameter)
 
     def group(rows: Tensor) -> Tensor:
         return use.layout(rows).to(parameter.device, dtype if rows.is_floating_point() else None)
@@ -70,9 +71,10 @@ def _term(graph: Graph, use: Use, output_grads: Tensor, parameter: Tensor) -> Fo
 
     return Deferred(dense)
 
-# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #fbb0efc9
-_PASS = 10
-_CHUNK, _MOST = 2**19, 2**26  # entries written out at once: as a rule, to stay in a CPU's cache; and at most
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #b22ef6db
+_PASS = 10  # c
+_CHUNK = 2**19  # entries written out at once as a rule, to stay in a CPU's cache
+_MOST = 2**26  # and at most
 
 
 def _summed(terms: list[Form], size: int, shape: torch.Size, directions: int) -> Iterator[tuple[slice, Measurable]]:
@@ -88,8 +90,11 @@ def _summed(terms: list[Form], size: int, shape: torch.Size, directions: int) ->
             yield slice(None), form
             return
         case [Outer(left, right) as form]:
-            (rows, m), n = left.shape[1:], right.shape[2]
-            if rows**2 * (m + n) + directions * rows * entries < (rows + _PASS * (directions + 3)) * entries:
+            _, rows, m = left.shape
+            n = right.shape[2]
+            factored = rows**2 * (m + n) + directions * rows * entries
+            written_out = (rows + _PASS * (directions + 3)) * entries
+            if factored < written_out:
                 yield slice(None), form
                 return
     work = max(entries, *(term.scratch if isinstance(term, Deferred) else 0 for term in terms))
@@ -98,7 +103,62 @@ def _summed(terms: list[Form], size: int, shape: torch.Size, directions: int) ->
         part = slice(start, start + step)
         yield part, Dense(reduce(torch.add, (term.dense(part).reshape(-1, *shape) for term in terms)))
 
-# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #00ee9435
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #a23061b0
+def _by_rule(
+    graph: Graph,
+    plan: Plan,
+    output_grads: OutputGrads,
+    parameters: Mapping[str, Tensor],
+    directions: int,
+    measure: Measure,
+) -> None:
+    uses_at = defaultdict(list)  # by the operation's number
+    terms = defaultdict(list)  # by the parameter's name, until all have come
+    for name, uses in plan.uses.items():
+        for use in uses:
+            uses_at[use.number].append((name, use))
+
+    @torch.no_grad()
+    def receive(number: int, output_grads: Tensor | None) -> None:
+        for name, use in uses_at[number]:
+            parameter = parameters[name]
+            terms[name].append(None if output_grads is None else _term(graph, use, output_grads, parameter))
+            if len(terms[name]) == len(plan.uses[name]) and (found := list(filter(None, terms.pop(name)))):
+                for part, form in _summed(found, len(graph.losses), parameter.shape, directions):
+                    measure(name, part, form)
+
+    if plan.streams and not output_grads:
+        graph.stream(uses_at, receive)
+    else:
+        for number, found in (output_grads or graph.output_grads(list(uses_at))).items():
+            receive(number, found)
+
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #8fc67d17
+def _by_loop(
+    examples: Examples,
+    reading: Reading,
+    plan: Plan,
+    model: nn.Module,
+    parameters: Mapping[str, Tensor],
+    measure: Measure,
+) -> None:
+    wanted = [parameters[name] for name in plan.looped]
+    for index in range(len(examples.losses)):
+        loss = examples.alone(index, reading)
+        if not loss.requires_grad:
+            continue
+        if plan.opaque:
+            with gradients_set_aside({*model.parameters(), *Graph(loss).leaves}):
+                loss.backward()
+                found = tuple(parameter.grad for parameter in wanted)
+        else:
+            found = torch.autograd.grad(loss, wanted, allow_unused=True)
+        with torch.autocast(loss.device.type, enabled=False):
+            for name, one in zip(plan.looped, found, strict=True):
+                if one is not None:
+                    measure(name, slice(index, index + 1), Dense(one.to_dense().to(working_dtype(one))[None]))
+
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #4e9c96dd
 _CHECK_EVERY = 8
 _PLANS = 512  # kept at once, so that memory does not grow with the number of batch shapes
 
@@ -134,15 +194,16 @@ class Gradients:
         plan, reading, output_grads = known or self._plan(graph, batch, key)
         examples = self._examples(graph, batch) if plan.looped else None
         with torch.autocast(losses.device.type, enabled=False):
-            self._by_rule(graph, plan, output_grads, measure)
+            _by_rule(graph, plan, output_grads, self.parameters, self.directions, measure)
         losses = losses.detach()
         del graph, output_grads  # the loop needs the room
         if examples:
-            self._by_loop(examples, reading, plan, measure)
+            _by_loop(examples, reading, plan, self.model, self.parameters, measure)
         return losses
 
     def _check(self, graph: Graph, batch: Any) -> Reading:
-        size, indices = len(graph.losses), set()
+        size = len(graph.losses)
+        indices = set()  # of the examples to run alone
         if size > 1:
             indices = {self.checks % size, size - 1} if self.checks else set(range(size))
             self.checks += 1
@@ -159,46 +220,8 @@ class Gradients:
         if plan.reusable:
             self.plans[key] = plan, reading, {}
             if len(self.plans) > _PLANS:
-                del self.plans[next(iter(self.plans))]
+                del self.plans[next(iter(self.plans))]  # the oldest
         return plan, reading, output_grads
 
     def _examples(self, graph: Graph, batch: Any) -> Examples:
         return Examples(batch, graph.losses.detach(), self._losses, rounding_step(self.model, graph))
-
-    def _by_rule(self, graph: Graph, plan: Plan, output_grads: OutputGrads, measure: Measure) -> None:
-        uses_at, terms = defaultdict(list), defaultdict(list)
-        for name, uses in plan.uses.items():
-            for use in uses:
-                uses_at[use.number].append((name, use))
-
-        @torch.no_grad()
-        def receive(number: int, output_grads: Tensor | None) -> None:
-            for name, use in uses_at[number]:
-                parameter = self.parameters[name]
-                terms[name].append(None if output_grads is None else _term(graph, use, output_grads, parameter))
-                if len(terms[name]) == len(plan.uses[name]) and (found := list(filter(None, terms.pop(name)))):
-                    for part, form in _summed(found, len(graph.losses), parameter.shape, self.directions):
-                        measure(name, part, form)
-
-        if plan.streams and not output_grads:
-            graph.stream(uses_at, receive)
-        else:
-            for number, found in (output_grads or graph.output_grads(list(uses_at))).items():
-                receive(number, found)
-
-    def _by_loop(self, examples: Examples, reading: Reading, plan: Plan, measure: Measure) -> None:
-        wanted = [self.parameters[name] for name in plan.looped]
-        for index in range(len(examples.losses)):
-            loss = examples.alone(index, reading)
-            if not loss.requires_grad:
-                continue
-            if plan.opaque:
-                with gradients_set_aside({*self.model.parameters(), *Graph(loss).leaves}):
-                    loss.backward()
-                    found = tuple(parameter.grad for parameter in wanted)
-            else:
-                found = torch.autograd.grad(loss, wanted, allow_unused=True)
-            with torch.autocast(loss.device.type, enabled=False):
-                for name, one in zip(plan.looped, found, strict=True):
-                    if one is not None:
-                        measure(name, slice(index, index + 1), Dense(one.to_dense().to(working_dtype(one))[None]))
