@@ -205,7 +205,7 @@ def using(scratch: Path) -> Rows:
 
 
 def filtering(scratch: Path) -> Rows:
-    example = with_example(Filter(), scratch / "example")
+    example = with_example(Filter(by="agreement", keep=0.6), scratch / "example")
     lines = Path(str(example.data)).read_text().splitlines(keepends=True)
 
     def cost(rows: int) -> Cost:

@@ -120,7 +120,7 @@ def test_a_study(user):
 
 
 def test_the_filter(user):
-    assert "Kept 1,200 of 2,000 rows" in user("papermill nbs/filter.ipynb")
+    assert "of 2,000 rows look wrong" in user("papermill nbs/filter.ipynb")
 
 
 def test_the_audit_and_a_missing_extra(user):

@@ -11,23 +11,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from uws_crop.filtering.classes import classes_in
+from uws_crop.filtering.classes import labels_in, model_classes
 from uws_crop.filtering.config import Filter
-from uws_crop.filtering.features import features_in
-from uws_crop.filtering.rows import read_rows
+from uws_crop.filtering.features import feature_names, features_in
+from uws_crop.filtering.rows import Rows
 from uws_crop.lab.errors import InputError
 
 CONFIG = Filter(data="unused", model="unused", basis="unused", loss="classification", feature_columns="x*")
 NLI = {"CONTRADICTION": 0, "NEUTRAL": 1, "ENTAILMENT": 2}
 
 
+def features(rows):
+    return np.stack(list(features_in(rows, feature_names(rows, CONFIG), np.float32)))
+
+
 @pytest.fixture
 def classes_of(tmp_path):
     def read(labels, label2id, names=None, **columns):
-        features = {"label": {"_type": "ClassLabel", "names": names}} if names else {}
-        noted = {"huggingface": json.dumps({"info": {"features": features}})}
+        names_of = {"label": {"_type": "ClassLabel", "names": names}} if names else {}
+        noted = {"huggingface": json.dumps({"info": {"features": names_of}})}
         pq.write_table(pa.table({"label": labels, **columns}).replace_schema_metadata(noted), tmp_path / "a.parquet")
-        return classes_in(read_rows(tmp_path / "a.parquet"), CONFIG, len(label2id), label2id).tolist()
+        return model_classes(labels_in(Rows(tmp_path / "a.parquet"), "label"), len(label2id), label2id).tolist()
 
     return read
 
@@ -71,12 +75,12 @@ def test_minus_one_that_may_be_a_class_is_never_dropped(classes_of):
 )
 def test_numbers_as_spreadsheets_write_them(tmp_path, content, expected):
     (tmp_path / "a.csv").write_text(content)
-    rows = read_rows(tmp_path / "a.csv")
+    rows = Rows(tmp_path / "a.csv")
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            features_in(rows, CONFIG, np.float32)
+            features(rows)
     else:
-        assert features_in(rows, CONFIG, np.float32).tolist() == [expected]
+        assert features(rows).tolist() == [expected]
 
 
 def test_a_table_of_numbers_costs_about_what_it_costs_pandas(tmp_path):
@@ -85,15 +89,17 @@ def test_a_table_of_numbers_costs_about_what_it_costs_pandas(tmp_path):
     pd.DataFrame(pixels).add_prefix("x").assign(label=0).to_csv(path, index=False)
 
     def read():
-        rows = read_rows(path, ["label"])
-        return features_in(rows, CONFIG, np.float32), classes_in(rows, CONFIG, 10, {})
+        rows = Rows(path, ["label"])
+        return np.fromiter(
+            features_in(rows, feature_names(rows, CONFIG), np.float32), (np.float32, 784), 500
+        ), model_classes(labels_in(rows, "label"), 10, {})
 
     def seconds(function):
         return min(timeit.repeat(function, timer=time.process_time, repeat=3, number=1))
 
     assert seconds(read) < 5 * seconds(lambda: pd.read_csv(path))
     tracemalloc.start()
-    features, _ = read()
+    found, _ = read()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (features == pixels).all() and peak < 5 * path.stat().st_size
+    assert (found == pixels).all() and peak < 5 * path.stat().st_size

@@ -1,11 +1,9 @@
 """The filter judges a common start as the library does."""
 
-import pytest
 import torch
 from torch import nn
 
-from uws_crop.filtering.models import check_agreement_applies
-from uws_crop.lab.errors import InputError
+from uws_crop.filtering.gradients import against_agreement
 from uws_crop.subspace import fit_basis
 
 
@@ -25,11 +23,10 @@ def basis_around(start, distance):
 def test_a_start_that_the_sources_have_left_far_behind_is_accepted():
     basis = basis_around(start := network(0), distance=14)
     assert torch.cosine_similarity(start[0].weight.flatten(), basis.mean["0.weight"].flatten(), 0) < 0.15
-    check_agreement_applies(start, basis)
+    assert against_agreement(start, basis) is None
 
 
 def test_a_stranger_whose_rows_all_resemble_the_sources_is_refused():
     basis, stranger = basis_around(network(0, shift=0.1), distance=0.1), network(1, shift=0.1)
     assert torch.cosine_similarity(stranger[0].weight.flatten(), basis.mean["0.weight"].flatten(), 0) > 0.7
-    with pytest.raises(InputError, match="common start"):
-        check_agreement_applies(stranger, basis)
+    assert "common start" in against_agreement(stranger, basis)

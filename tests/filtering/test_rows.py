@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,7 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from uws_crop.filtering.config import Filter
-from uws_crop.filtering.rows import open_data, read_rows
+from uws_crop.filtering.layout import check_data
+from uws_crop.filtering.rows import Rows
+from uws_crop.filtering.writing import outputs, write_rows
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.reading.rows import RowFile
 
@@ -41,10 +44,18 @@ SAME = {
 }
 
 
+def texts_of(path):
+    return list(Rows(path, ["text"]).column("text", "text_column"))
+
+
+def write(rows, numbers, path, numbered):
+    return write_rows(rows, np.isin(range(len(rows)), numbers), path, numbered)
+
+
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_texts(tmp_path, name):
     (tmp_path / name).write_bytes(SAME[name].encode())
-    assert read_rows(tmp_path / name, ["text"]).column("text", "text_column") == TEXTS
+    assert texts_of(tmp_path / name) == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -80,7 +91,7 @@ def test_the_same_texts(tmp_path, name):
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_rows(tmp_path / name, ["text"]).column("text", "text_column")
+        texts_of(tmp_path / name)
 
 
 @given(
@@ -99,10 +110,10 @@ def test_any_text_comes_back_out_unchanged(texts, suffix):
             with source.open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([("n", "text"), *(record.values() for record in records)])
         odd = list(range(len(texts)))[::2]
-        rows = read_rows(source, ["text"])
-        quoted = rows.write(odd, kept, numbered=True)
-        assert read_rows(rows.outputs(kept)[-1], ["text"]).records == [{"id": n} | records[n] for n in odd]
-        written = zip(read_rows(kept, ["text"]).column("text", ""), texts[::2], strict=True)
+        rows = Rows(source, ["text"])
+        quoted = write(rows, odd, kept, numbered=True)
+        assert list(Rows(outputs(rows, kept)[-1], ["text"])) == [{"id": n} | records[n] for n in odd]
+        written = zip(texts_of(kept), texts[::2], strict=True)
         changed = [new == f"'{old}" for new, old in written if new != old]
         assert changed == [True] * quoted
 
@@ -112,12 +123,12 @@ def test_no_cell_of_a_kept_csv_file_is_a_formula(tmp_path):
     plain = ["-3.5", "+1e-4", "-", "a=b", "'tis", ""]
     with (tmp_path / "in.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("=name", "text"), *(("x", text) for text in formulas + plain)])
-    rows = read_rows(tmp_path / "in.csv", ["text"])
-    assert rows.write(range(len(rows)), tmp_path / "kept.csv", numbered=False) == 1 + len(formulas)
-    kept = read_rows(tmp_path / "kept.csv", ["text"])
+    rows = Rows(tmp_path / "in.csv", ["text"])
+    assert write(rows, range(len(rows)), tmp_path / "kept.csv", numbered=False) == 1 + len(formulas)
+    kept = Rows(tmp_path / "kept.csv", ["text"])
     assert kept.names == ["'=name", "text"]
-    assert kept.column("text", "") == [f"'{text}" for text in formulas] + plain
-    assert read_rows(tmp_path / "kept.jsonl").records == list(rows.records)
+    assert list(kept.column("text", "")) == [f"'{text}" for text in formulas] + plain
+    assert list(Rows(tmp_path / "kept.jsonl")) == list(rows)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -127,7 +138,7 @@ def test_no_cell_of_a_kept_csv_file_is_a_formula(tmp_path):
 def test_keeping_every_row_of_a_spreadsheet_gives_the_same_bytes(tmp_path, encoding, suffix, content):
     source, kept = tmp_path / f"in{suffix}", tmp_path / f"kept{suffix}"
     source.write_bytes(content.encode(encoding))
-    read_rows(source, ["text"]).write([0], kept, numbered=False)
+    write(Rows(source, ["text"]), [0], kept, numbered=False)
     assert kept.read_bytes() == source.read_bytes()
 
 
@@ -141,13 +152,13 @@ def test_a_table_with_no_quotes_is_held_as_it_is_streamed(body, header):
 
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "a.csv")).write_bytes(f"{header}\n{body}".encode())
-        held = outcome(lambda: list(zip((rows := read_rows(path, ["text"])).lines, rows.records, strict=True)))
+        held = outcome(lambda: list(zip((rows := Rows(path, ["text"])).lines, rows, strict=True)))
         assert held == outcome(lambda: list(RowFile(path, "data", ["text"])))
 
 
 def test_an_array_is_kept_as_an_array(tmp_path):
     (tmp_path / "in.json").write_text(SAME["array.json"])
-    read_rows(tmp_path / "in.json").write([0, 2], tmp_path / "kept.json", numbered=False)
+    write(Rows(tmp_path / "in.json"), [0, 2], tmp_path / "kept.json", numbered=False)
     assert json.loads((tmp_path / "kept.json").read_text()) == [{"text": TEXTS[0]}, {"text": TEXTS[2]}]
 
 
@@ -156,8 +167,8 @@ def test_shards_are_kept_as_one_file_with_their_schema(tmp_path):
     for part, note in enumerate([None, "late"]):
         table = pa.table({"text": [TEXTS[part]], "note": [note]}).replace_schema_metadata({"made": "today"})
         pq.write_table(table, tmp_path / f"data/part-{part}.parquet")
-    rows = read_rows(tmp_path / "data")
-    rows.write([0, 1], kept := tmp_path / f"kept{rows.file.suffix}", numbered=False)
+    rows = Rows(tmp_path / "data")
+    write(rows, [0, 1], kept := tmp_path / f"kept{rows.file.suffix}", numbered=False)
     assert pq.read_table(kept).to_pydict() == {"text": TEXTS[:2], "note": [None, "late"]}
     assert pq.read_schema(kept).metadata == {b"made": b"today"}
 
@@ -165,8 +176,8 @@ def test_shards_are_kept_as_one_file_with_their_schema(tmp_path):
 def test_columns_are_checked_from_the_first_row_and_without_torch(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "a", "text": "b"}\nnever read')
     config = Filter(data=tmp_path / "a.jsonl", model="unused", basis="unused")
-    assert open_data(config).suffix == ".jsonl"
+    assert check_data(config).loss == "causal_lm"
     with pytest.raises(InputError, match="Set `completion_column`"):
-        open_data(config.but(loss="completion"))
-    code = "import sys, uws_crop.filtering.rows, uws_crop.corpus; sys.exit('torch' in sys.modules)"
+        check_data(config.but(loss="completion"))
+    code = "import sys, uws_crop.filtering.layout, uws_crop.corpus; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

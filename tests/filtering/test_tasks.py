@@ -10,8 +10,10 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uws_crop.filtering.config import Filter
+from uws_crop.filtering.layout import check_data
 from uws_crop.filtering.models import scored_model
-from uws_crop.filtering.rows import read_rows, wanted_columns
+from uws_crop.filtering.rows import Rows
+from uws_crop.filtering.task import STATUSES
 from uws_crop.filtering.tasks import make_task
 from uws_crop.lab.errors import InputError
 
@@ -42,9 +44,13 @@ def task_for(tmp_path):
         data.write_text("\n".join(map(json.dumps, records)))
         config = Filter(data=data, basis="unused", **parameters)
         model = scored_model(config)
-        return make_task(config, read_rows(data, wanted_columns(config)), model), model
+        return make_task(config, check_data(config), [Rows(data)], model, tmp_path), model
 
     return make
+
+
+def statuses(task):
+    return [STATUSES[status] for status in task.status]
 
 
 def ids(text):
@@ -54,7 +60,7 @@ def ids(text):
 def test_causal_lm(task_for, gpt2):
     texts = ["a b c", "f", "a b c d e f a b c d e f", "", None]
     task, model = task_for([{"text": text} for text in texts], model=gpt2)
-    assert list(task.status) == ["whole", "whole", "truncated", "empty", "empty"]
+    assert statuses(task) == ["whole", "whole", "truncated", "empty", "empty"]
     rows = [ids(f"<s> {text}")[:, :10] for text in texts[:3]]
     torch.testing.assert_close(task.loss_fn(model, [0, 1, 2]), torch.stack([model(x, labels=x).loss for x in rows]))
 
@@ -63,7 +69,7 @@ def test_completion_only(task_for, gpt2):
     pairs = [("a b", "c d"), ("", "e"), ("a b c", "d e f"), ("a b c d", "e"), ("a", " ")]
     records = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
     task, model = task_for(records, model=gpt2, loss="completion", max_length=5)
-    assert list(task.status) == ["whole", "whole", "truncated", "cut to nothing", "empty"]
+    assert statuses(task) == ["whole", "whole", "truncated", "cut to nothing", "empty"]
     expected = []
     for prompt, completion in pairs[:3]:
         inputs = ids(f"<s> {prompt} {completion}")[:, :5]
@@ -104,7 +110,7 @@ def test_numbers_classification(task_for, columns):
 def test_a_row_with_no_label_has_nothing_to_score(task_for):
     records = [{"x": [1, 2, 3], "label": label} for label in (2, -1, None)]
     task, _ = task_for(records, model="torch.nn:PReLU", loss="classification", feature_columns="x")
-    assert list(task.status) == ["whole", "unlabelled", "unlabelled"]
+    assert statuses(task) == ["whole", "unlabelled", "unlabelled"]
 
 
 def test_an_adapter_is_merged_into_its_base(task_for, gpt2, tmp_path):
@@ -129,5 +135,7 @@ def test_a_model_that_would_give_meaningless_scores_is_refused(task_for, gpt2, t
     hf.GPT2LMHeadModel.from_pretrained(gpt2).save_pretrained(tmp_path / "bare")
     with pytest.raises(InputError, match="`tokenizer`"):
         task_for(records, model=tmp_path / "bare")
-    with pytest.raises(InputError, match="line 1 has a list in `text`"):
-        task_for([{"text": [{"role": "user"}]}], model=gpt2)
+    with pytest.raises(InputError, match="line 2 has a list in `text`"):
+        task_for([{"text": "a"}, {"text": [{"role": "user"}]}], model=gpt2)
+    with pytest.raises(InputError, match="line 1 holds messages, but the tokenizer has no chat template"):
+        task_for([{"messages": [{"role": "assistant", "content": "a"}]}], model=gpt2)

@@ -6,8 +6,12 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uws_crop.filtering.config import Filter
-from uws_crop.filtering.models import load_encoder
-from uws_crop.filtering.tokens import tokenize
+from uws_crop.filtering.encoders import load_encoder
+from uws_crop.filtering.inputs import INPUTS
+from uws_crop.filtering.layout import check_data
+from uws_crop.filtering.rows import Rows
+from uws_crop.filtering.task import outputs_of
+from uws_crop.filtering.tokens import ANSWER, encode_pairs, encode_texts
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "=", "▁a", "▁b"]
 SIZES = {"vocab_size": len(PIECES), "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
@@ -23,17 +27,19 @@ def sentencepiece(folder, template):
     return tokenizer
 
 
-def tokens_of(columns, tokenizer, model=None):
-    encoder = load_encoder(Filter(data="unused", basis="unused", model="unused", tokenizer=tokenizer), model)
-    return tokenize(columns, encoder, 512, model, closed=model is not None)
+def encoder_in(folder):
+    return load_encoder(Filter(data="unused", model="unused", tokenizer=folder), None)
 
 
 @pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>"])
 def test_templated_text_gets_no_more_special_tokens(tmp_path, template):
     tokenizer, chat = sentencepiece(tmp_path, template), [{"role": "user", "content": "a b"}]
     tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }} {% endfor %}"
-    tokens = tokens_of([[tokenizer.apply_chat_template(chat, tokenize=False), "a b"]], tmp_path)
-    assert list(tokens.ids) == tokenizer.apply_chat_template(chat, return_dict=False) + tokenizer("a b").input_ids
+    chatted, plain = encode_texts([tokenizer.apply_chat_template(chat, tokenize=False), "a b"], encoder_in(tmp_path))
+    assert (chatted.ids, plain.ids) == (
+        tokenizer.apply_chat_template(chat, return_dict=False),
+        tokenizer("a b").input_ids,
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,8 +57,8 @@ def test_templated_text_gets_no_more_special_tokens(tmp_path, template):
 )
 def test_nothing_comes_between_a_prompt_and_its_completion(tmp_path, template, prompt, completion, unscored, scored):
     sentencepiece(tmp_path, template)
-    tokens = tokens_of([[prompt], [completion]], tmp_path)
-    pieces, [start] = [PIECES[token] for token in tokens.ids], tokens.starts
+    [row] = encode_pairs([(prompt, completion)], encoder_in(tmp_path))
+    pieces, start = [PIECES[token] for token in row.ids], row.roles.index(ANSWER)
     assert (pieces[:start], pieces[start:]) == (unscored.split(), scored.split())
 
 
@@ -71,7 +77,8 @@ def gemma(pad):
 def test_padding_changes_no_rows_logits(tmp_path, make, pad):
     tokenizer, model, texts = sentencepiece(tmp_path, "<s> $A </s>"), make(pad).eval(), ["a", "b a b"]
     alone = torch.cat([model(torch.tensor([tokenizer(text).input_ids])).logits for text in texts])
-    tokens = tokens_of([texts], tmp_path, model)
-    ids, mask = tokens.batch([0, 1])
-    torch.testing.assert_close(model(ids, attention_mask=mask).logits, alone)
-    assert tokens.limit == 12
+    (data := tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"{text},0\n" for text in [*texts, "a " * 20]))
+    config = Filter(data=data, model="unused", tokenizer=tmp_path)
+    inputs = INPUTS["text"](config, check_data(config), [Rows(data)], model, tmp_path)
+    torch.testing.assert_close(outputs_of(model, *inputs.batch(model, [0, 1])), alone)
+    assert inputs.lengths[2] == 12

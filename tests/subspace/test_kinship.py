@@ -22,7 +22,7 @@ def setting():
 def test_a_stranger_is_refused_and_a_relative_is_not(setting, steps, recwarn):
     basis, pool = setting.bases["fitted"], setting.pool
     relative, stranger = (setting.trained(start, pool, 0, steps) for start in (setting.start, setting.other_start))
-    assert setting.wrong[select(score(relative, basis, [pool], losses))].mean() < 0.05 and not recwarn
+    assert setting.wrong[select(score(relative, basis, [pool], losses), keep=0.6)].mean() < 0.05 and not recwarn
     with pytest.warns(UserWarning, match="do not line up"):
         scores = score(stranger, basis, [pool], losses)
     with pytest.raises(InputError, match="common start"):

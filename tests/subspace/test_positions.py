@@ -94,9 +94,9 @@ def test_a_table_that_keeps_its_positions_selects_the_same_examples(tmp_path):
 def test_groups_beside_a_reordered_table_must_be_its_column():
     table, labels = scored([DATA[:]]), DATA.tensors[1]
     with pytest.raises(InputError, match="as a column"):
-        select(table.sort_values("share"), groups=labels)
+        select(table.sort_values("share"), keep=0.6, groups=labels)
     reordered = table.assign(y=labels.numpy()).sort_values("share")
-    assert list(select(reordered, groups="y")) == list(select(table, groups=labels))
+    assert list(select(reordered, keep=0.6, groups="y")) == list(select(table, keep=0.6, groups=labels))
 
 
 def test_joining_chunks_keeps_the_mark_of_a_misleading_score():

@@ -49,6 +49,7 @@ def test_groups_go_by_position_and_the_result_by_index(form):
     ("arguments", "message"),
     [
         ({"keep": 60}, "fraction"),
+        ({"keep": None}, "Give `keep`"),
         ({"keep": math.nan}, "fraction"),
         ({"by": "Share"}, "no column `Share`"),
         ({"by": "share"}, "Every `share` is NaN"),
@@ -59,7 +60,7 @@ def test_groups_go_by_position_and_the_result_by_index(form):
 )
 def test_bad_selections_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
-        select(pd.DataFrame({"agreement": [1, 2], "share": math.nan, "text": "a"}), **arguments)
+        select(pd.DataFrame({"agreement": [1, 2], "share": math.nan, "text": "a"}), **{"keep": 0.5} | arguments)
 
 
 @given(st.lists(st.floats(0, 1e308) | st.just(math.nan)), st.floats(0.01, 1))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% ../../nbs/lib/subspace/selection.ipynb #5d5e7836
-_COSTS = "loss", "grad_norm", "full", "restricted", "delta_h"  # the last three are from `entropy_gap`
+_COSTS = "loss", "grad_norm", "suspicion", "full", "restricted", "delta_h"  # the last three are from `entropy_gap`
 
 
 def keeps_highest(by: str) -> bool:
@@ -56,17 +56,23 @@ def _group_codes(scores: "pd.DataFrame", groups: Any) -> np.ndarray:
 
 # %% ../../nbs/lib/subspace/selection.ipynb #fc616636
 def select(
-    scores: "pd.DataFrame", by: str = "agreement", keep: float = 0.6, groups: Any = None, *, highest: bool | None = None
+    scores: "pd.DataFrame",
+    by: str = "agreement",
+    keep: float | None = None,
+    groups: Any = None,
+    *,
+    highest: bool | None = None,
 ) -> np.ndarray:
     """The index of the rows to keep, best first. For what `score` returns, these are positions in the data.
 
-    `keep` is a fraction of the rows, or of each group, rounded to the nearest count and at least one. `groups` is a
-    column's name, or one label for each row, in order. Unless `highest` is given, the lowest are kept of `loss`,
-    `grad_norm` and the columns of `entropy_gap`, and the highest of any other. NaN ranks last either way, and ties go
-    to the earlier row. A column that `score` has marked as misleading is refused, and so is a table whose index
-    has lost the positions.
+    `keep` must be given: a fraction of the rows, or of each group, rounded to the nearest count and at least one.
+    `groups` is a column's name, or one label for each row, in order.
+
+    Unless `highest` is given, the lowest are kept of `loss`, `grad_norm`, `suspicion` and the columns of `entropy_gap`,
+    and the highest of any other. NaN ranks last either way, and ties go to the earlier row. A column that `score` has
+    marked as misleading is refused, and so is a table whose index has lost the positions.
     """
-    if not (isinstance(keep, Real) and 0 < keep <= 1):
+    if keep is not None and not (isinstance(keep, Real) and 0 < keep <= 1):
         raise InputError(f"`keep` is a fraction, above 0 and at most 1, not {keep!r}.")
     if (column := _column(scores, by)).dtype.kind not in "biuf":
         raise InputError(f"The column `{by}` does not hold numbers. Select by a score.")
@@ -76,6 +82,11 @@ def select(
     values = column.to_numpy(dtype=float, na_value=np.nan)
     if len(values) and np.isnan(values).all():
         raise InputError(f"Every `{by}` is NaN, so there is nothing to rank by. Select by another score.")
+    if keep is None:
+        raise InputError(
+            "Give `keep`, the fraction to keep. No fraction suits all data: dropping rows of clean data does harm. "
+            "`uws_crop.filtering.cleaning.find_wrong_rows` finds how many are wrong."
+        )
     highest = keeps_highest(by) if highest is None else highest
     order = np.argsort(-values if highest else values, kind="stable")
     codes = _group_codes(scores, groups)[order]

@@ -6,6 +6,7 @@
 __all__ = ['FORMATS', 'Shard', 'Json', 'Columnar', 'Delimited', 'Workbook']
 
 # %% ../../../nbs/lib/lab/reading/formats.ipynb #ad795fa1
+import hashlib
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -40,6 +41,11 @@ class Shard:
     def size(self) -> int:
         """In bytes, uncompressed."""
         return unpacked_size(self.path)
+
+    def digest(self) -> str:
+        """The SHA-256 of its bytes."""
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 # %% ../../../nbs/lib/lab/reading/formats.ipynb #a3ab51bd
 _OPENING, _COMMA = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")
@@ -99,6 +105,7 @@ class Columnar(Shard):
         super().__init__(path, wanted)
         self.suffix = ".parquet"
         with self._batches() as (schema, _):
+            self.schema = schema
             noted = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         self.features = noted.get("info", {}).get("features") or {}
 
@@ -106,7 +113,7 @@ class Columnar(Shard):
     def _batches(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
         with open_bytes(self.path) as file:
             if format_of(self.path) == ".parquet":
-                parquet = pq.ParquetFile(file)
+                parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # or a row group is read whole
                 yield parquet.schema_arrow, parquet.iter_batches(1024)
             else:
                 stream = pa.ipc.open_stream(file)
@@ -117,10 +124,10 @@ class Columnar(Shard):
             column_names(schema.names, str(self.path))
             yield from enumerate(row for batch in batches for row in batch.to_pylist())
 
-    def table(self) -> pa.Table:
-        """All of it, with its schema."""
-        with self._batches() as (schema, batches):
-            return pa.Table.from_batches(batches, schema)
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows, as they are stored."""
+        with self._batches() as (_, batches):
+            yield from batches
 
     def size(self) -> int:
         if self.path.suffix.lower() != ".parquet":

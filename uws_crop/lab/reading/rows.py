@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from ..errors import InputError
 from .columns import Row, quoted, with_names
 from .formats import FORMATS, Shard
+from .images import ImageFolder, holds_classes
 from .streams import UNPACKERS, format_of
 
 # %% ../../../nbs/lib/lab/reading/rows.ipynb #95930e12
@@ -81,7 +82,11 @@ class RowFile:
 
     def __init__(self, path: Path, parameter: str, wanted: Collection[str] = ()) -> None:
         self.path = path
-        self.shards = [_open(file, parameter, wanted) for file in _files(path, parameter)]
+        self.shards: list[Shard] = (
+            [ImageFolder(path, wanted)]
+            if holds_classes(path)
+            else [_open(file, parameter, wanted) for file in _files(path, parameter)]
+        )
         if not self.shards:
             raise InputError(f"{path} holds no rows.")
         self.suffix = self.shards[0].suffix  # of a file that holds some of these rows
@@ -97,10 +102,7 @@ class RowFile:
 
     def digest(self) -> str:
         """The SHA-256 of the file's bytes, or of the shards' digests in order."""
-        digests = []
-        for shard in self.shards:
-            with shard.path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        digests = [shard.digest() for shard in self.shards]
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def where(self, number: int) -> str:
