@@ -16,6 +16,8 @@ from .lab.errors import InputError
 # %% ../nbs/lib/tape.ipynb #89b86463
 def has_label(labels: np.ndarray, names: tuple[str, ...], label: int | str) -> np.ndarray:
     """Which of `labels` are `label`: one of their `names`, or a value as they hold it."""
+    if names:
+        label = getattr(label, "label_name", label)  # a number from another corpus remembers what it stood for
     return labels == (names.index(label) if label in names else label)
 
 
