@@ -33,8 +33,10 @@ lab: $(VENV)  ## open the notebooks
 export: $(VENV)  ## write uws_crop/ from nbs/lib
 	.venv/bin/nbdev-export
 
-site: $(VENV)  ## render the website into _site/
+site: $(VENV)  ## render the website into _site/, and test it in a browser
 	website/build
+	.venv/bin/pip install --quiet --constraint constraints.txt selenium
+	.venv/bin/pytest -q website/test_site.py
 
 benchmark: $(VENV)  ## time every feature; PARTS="step scores" chooses some
 	@.venv/bin/python benchmarks/wide.py $(PARTS)

@@ -1,7 +1,7 @@
 """Quarto's notebook filter: a notebook on standard input becomes a page on standard output.
 
-A write-up is executed by papermill and shows only its results. A library notebook shows its code and stored outputs.
-With `--prepare`, this writes what the pages share instead: plotly.js, and the landing page's findings.
+A write-up is executed by papermill and shows only its results. Any other notebook shows its code and stored outputs.
+With `--prepare`, this writes what the pages share instead: plotly.js, the sidebars, the reference and the findings.
 Quarto starts it once for each notebook, so it imports nothing heavy until that is needed.
 """
 
@@ -30,16 +30,11 @@ def tagged(cell: Json, tag: str) -> bool:
 
 
 def as_html(figure: Json) -> str:
-    """A figure for `head.html` to draw. Its title moves out into text, which wraps on a phone."""
-    layout = figure["layout"]
-    title = layout.pop("title", {})
+    """A figure for `figures.js` to draw. Its title moves out into text, which wraps on a phone."""
+    title = figure["layout"].pop("title", {})
     caption = f"<p><b>{title.get('text', '')}</b><br><small>{title.get('subtitle', {}).get('text', '')}</small></p>"
-    margin = layout.setdefault("margin", {})
-    margin["t"] = max(margin.get("t", 0) - 70, 30)  # less the room that the title took
-    narrow = "xaxis2" not in layout and {trace["type"] for trace in figure["data"]} == {"scatter"}
-    holder = f'<div style="height: {layout.pop("height", 450) - 60}px; min-width: {300 if narrow else 640}px"></div>'
     inert = json.dumps(figure).replace("<", "\\u003c")
-    return f'{caption}<div class="plotly-figure">{holder}<script type="application/json">{inert}</script></div>'
+    return f'<div class="plotly-figure">{caption}<div></div><script type="application/json">{inert}</script></div>'
 
 
 def as_markdown(output: Json) -> str:
@@ -53,27 +48,36 @@ def as_markdown(output: Json) -> str:
 
 
 def page(notebook: Json) -> Json:
-    is_write_up = any(tagged(cell, "parameters") for cell in notebook["cells"])
-    parts = []
+    is_slow = "skip_exec" in "".join(notebook["cells"][0]["source"])  # as a tutorial is
+    is_write_up = not is_slow and any(tagged(cell, "parameters") for cell in notebook["cells"])
+    parts, module = [], None
     for cell in execute(notebook) if is_write_up else notebook["cells"]:
         source = "".join(cell["source"])
         if cell["cell_type"] == "markdown":
             parts.append(source)
-        elif module := re.match(r"#\s?\| default_exp (\S+)", source):
-            parts.append(f"Module `uws_crop.{module[1].removesuffix('.__init__')}`")
-        elif not is_write_up:
+        elif directive := re.match(r"#\s?\| default_exp (\S+)", source):
+            module = f"uws_crop.{directive[1].removesuffix('.__init__')}"
+            parts.append(f"Module `{module}`")
+        elif cell["cell_type"] == "code" and not is_write_up:
             parts.append("```python\n{}\n```".format(re.sub(r"(?m)^#\s?\|.*\n", "", source)))
         parts += map(as_markdown, cell.get("outputs", []))
-    heading, summary, body = re.split(r"\n\n+", "\n\n".join(parts), maxsplit=2)
-    front = {"title": heading.removeprefix("# "), "subtitle": re.sub(r"(?m)^> ", "", summary)}
+    title, summary, body = re.fullmatch(r"# (.*)\n+((?:> .*\n)*)([\s\S]*)", "\n\n".join(parts)).groups()
+    front = {"title": title, "subtitle": re.sub(r"(?m)^> ", "", summary).strip()}
+    if module:  # the manual has a page called Scores too
+        front["pagetitle"] = f"{title} ({module})"
     sources = {"raw": f"---\n{json.dumps(front, ensure_ascii=False)}\n---", "markdown": body}
     cells = [{"cell_type": kind, "id": kind, "metadata": {}, "source": [text]} for kind, text in sources.items()]
     return notebook | {"cells": cells}
 
 
 def prepare() -> None:
+    import reference
     from plotly.offline import get_plotlyjs
+    from sidebar import sidebars
 
+    (HERE / "_sidebar.yml").write_text(json.dumps({"website": {"sidebar": sidebars()}}))
+    (HERE / "_reference.md").write_text(reference.page(), "utf-8")
+    (HERE / "_anchors.json").write_text(json.dumps(reference.anchors()))
     (HERE / "plotly.min.js").write_text(get_plotlyjs(), "utf-8")
     notebook = json.loads((HERE.parent / "nbs/results/crop.ipynb").read_bytes())
     last = next(index for index, cell in enumerate(notebook["cells"]) if tagged(cell, "landing"))

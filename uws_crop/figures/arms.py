@@ -53,7 +53,8 @@ def dots(table: pd.DataFrame, gates: Mapping[str, tuple[float, float]] | None = 
             figure.add_scatter(**together, hovertemplate=f"{html.escape(arm)}: {mean}<extra></extra>", **place)
         published = by_arm["published"].first().dropna()
         diamonds = {"x": published, "y": [arms.index(arm) - 0.25 for arm in published.index], "name": "published"}
-        figure.add_scatter(**diamonds, marker={"symbol": "diamond-open", "color": INK, "size": 7}, **place)
+        marker = {"symbol": "diamond-open", "color": INK, "size": 7}
+        figure.add_scatter(**diamonds, marker=marker, hovertemplate="published: %{x}<extra></extra>", **place)
         if gates and name in gates:
             figure.add_vrect(*gates[name], fillcolor=GREEN, opacity=0.1, line_width=0, **place)
     figure.update_traces(mode="markers", showlegend=False)
@@ -92,7 +93,8 @@ def curves(table: pd.DataFrame, columns: int = 2) -> go.Figure:
                 "mode": "lines" if len(curve) > 3 else "lines+markers",
             }
             legend = {"name": html.escape(arm), "legendgroup": arm, "showlegend": arm not in named}
-            figure.add_scatter(x=curve.index, y=curve["mean"], **style, **legend, **place)
+            hover = "%{y} at %{x}"
+            figure.add_scatter(x=curve.index, y=curve["mean"], hovertemplate=hover, **style, **legend, **place)
             named.add(arm)
     return figure.update_xaxes(title="step", row=-(-table["panel"].nunique() // columns) or 1)
 
@@ -107,6 +109,6 @@ def grids(table: pd.DataFrame, limit: float, columns: int = 3, digits: int = 2) 
         scale = {"colorscale": [BLUE, "white", RED], "zmin": -limit, "zmax": limit, "showscale": False}
         labels = {"text": text.to_numpy(), "texttemplate": "%{text}", "textfont": {"size": 11, "color": INK}}
         figure.add_heatmap(z=means.round(4), x=means.columns, y=means.index, **scale, **labels, xgap=1, ygap=1, **place)
-    figure.update_traces(hovertemplate="%{y}, %{x}: %{z}<extra></extra>", hoverongaps=False)
+    figure.update_traces(hoverongaps=False)
     figure.update_xaxes(type="category", showgrid=False)
     return figure.update_yaxes(type="category", autorange="reversed", showgrid=False)

@@ -47,15 +47,14 @@ def sweep_figure(sweep: pd.DataFrame, tolerance: float) -> go.Figure:
         ranks, accuracies = ([estimate(each[name]) for _, each in runs] for name in ("rank", "accuracy"))
         trace = go.Scatter(x=[each.mean for each in ranks], y=[each.mean for each in accuracies], name=target)
         trace.update(error_x=error_bars(ranks), error_y=error_bars(accuracies), line_color=BLUE, showlegend=False)
-        names = [f" λ = {penalty:g}" for penalty, _ in runs]
+        names = [f"λ = {penalty:g}" for penalty, _ in runs]
         ends = [name if name in (names[0], names[-1]) else "" for name in names]
-        trace.update(
-            mode="lines+markers+text", text=ends, hovertext=names, textposition="bottom right", cliponaxis=False
-        )
+        trace.update(mode="lines+markers+text", text=ends, textposition="bottom center", cliponaxis=False)
+        trace.update(hovertext=names, hovertemplate="%{hovertext}: rank %{x}, accuracy %{y} points<extra></extra>")
         figure.add_trace(trace, **place)
         corner = {"x0": min(0, rows["rank"].min()) - 1, "x1": 0, "y0": tolerance, "y1": 3}
         figure.add_shape(type="rect", fillcolor=GREEN, opacity=0.25, line_width=0, **place, **corner)
-    figure.update_xaxes(title="effective rank less the unconstrained")
-    figure.update_yaxes(title="accuracy less the unconstrained, points", col=1)
-    note = f"{sweep.seed.nunique()} paired seeds, 95% intervals; the line follows λ"
+    figure.update_xaxes(title="change in effective rank")
+    figure.update_yaxes(title="change in accuracy, points", col=1)
+    note = f"{sweep.seed.nunique()} paired seeds, 95% intervals; changes are from the unconstrained student"
     return finish(figure, "SSER on top of the constraint", "measured", note=note, height=460)

@@ -24,7 +24,8 @@ _AXIS = {
     "zerolinecolor": "#C9CDD3",
     "zerolinewidth": 1,
     "automargin": True,
-    "title_standoff": 8,
+    "title": {"standoff": 8, "font_size": 13},
+    "hoverformat": ",.4~r",  # four significant digits
 }
 _TEMPLATE = go.layout.Template(
     layout={
@@ -36,7 +37,9 @@ _TEMPLATE = go.layout.Template(
         "title": {"x": 0.01, "y": 1, "yanchor": "top", "pad_t": 22, "font_size": 16},
         "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0},
         "margin": {"l": 10, "r": 20, "t": 100, "b": 50},
-    }
+        "hoverlabel": {"namelength": -1},
+    },
+    data={"heatmap": [{"hovertemplate": "%{y}, %{x}: %{z:,.4~r}<extra></extra>"}]},
 )
 
 
@@ -63,6 +66,7 @@ def finish(figure: go.Figure, title: str, *evidence: Evidence, note: str = "", h
     """Give a figure the house style, a title, and under it the kinds of evidence that it shows and a short note."""
     line = " · ".join(filter(None, [" and ".join(evidence).capitalize(), note]))
     subtitle = {"text": line, "font": {"size": 12, "color": "#59636E"}}
+    figure.update_traces(name="", selector=lambda trace: trace.name is None)  # or hovering shows "trace 3"
     return figure.update_layout(template=_TEMPLATE, title={"text": title, "subtitle": subtitle}, height=height)
 
 

@@ -25,20 +25,17 @@ def window_cut(tape: Tape, offset: int, window: int) -> go.Figure:
         box = {"x0": column + 0.05, "x1": column + 0.95, "y0": 0, "y1": 1, "line": {"width": 0.5, "color": INK}}
         figure.add_shape(**box, fillcolor=word if is_colour else "#F3F4F6", opacity=opacity)
         if not is_colour:
-            text = {"text": word, "textangle": -90 if len(word) > 1 else 0, "font_size": 12}
+            text = {"text": word, "textangle": -90 if len(word) > 1 else 0, "font_size": 11}
             figure.add_annotation(x=column + 0.5, y=0.5, showarrow=False, opacity=opacity, **text)
     figure.add_shape(x0=0, x1=window, y0=-0.12, y1=1.12, line={"width": 2.5, "color": INK})
     for origin, first, last, length in zip(visits.origin, visits.first, visits.last, visits.length, strict=True):
-        name = "cut at its start" if first else "cut at its end" if last < length - 1 else "whole"
+        name = "start<br>cut off" if first else "end<br>cut off" if last < length - 1 else "whole"
         line = {"color": BLUE if name == "whole" else RED, "width": 3}
         figure.add_shape(type="line", x0=origin + first + 0.1, x1=origin + last + 0.9, y0=-0.3, y1=-0.3, line=line)
-        figure.add_annotation(
-            x=origin + (first + last + 1) / 2, y=-0.5, text=name, showarrow=False, font_color=line["color"]
-        )
-    figure.update_xaxes(visible=False, range=[columns[0], columns[-1] + 1]).update_yaxes(
-        visible=False, range=[-0.7, 1.2]
-    )
-    figure = finish(
-        figure, "A window cuts the lines at its edges", "schematic", note=f"a window of {window} tokens", height=230
-    )
+        middle = origin + (first + last + 1) / 2
+        figure.add_annotation(x=middle, y=-0.35, yanchor="top", text=name, showarrow=False, font_color=line["color"])
+    figure.update_xaxes(visible=False, range=[columns[0], columns[-1] + 1])
+    figure.update_yaxes(visible=False, range=[-0.9, 1.2])
+    note = f"a window of {window} tokens"
+    figure = finish(figure, "A window cuts the lines at its edges", "schematic", note=note, height=310)
     return figure.update_layout(margin={"t": 70, "b": 10})
