@@ -123,11 +123,13 @@ def _stop(*_: Any) -> None:
 def _conclude(nb: Any, name: str) -> Any:
     from uws_crop.lab.jobs.files import claim, replacing
     from uws_crop.lab.notebook.parameters import FOLDER_MIME
+    from uws_crop.lab.notebook.presenting import make_readable
 
     outputs = [output for cell in nb.cells for output in cell.get("outputs", [])]
     errors = {output.ename: output.evalue for output in outputs if output.output_type == "error"}
     if "InputError" in errors:
         raise InputError(errors["InputError"])
+    make_readable(nb)
     notes = [note for output in outputs if (note := output.get("data", {}).get(FOLDER_MIME))]
     records = [note["records"] for note in notes if "records" in note]
     for path in (Path(note["folder"], name) for note in notes if "folder" in note):
