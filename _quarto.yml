@@ -14,7 +14,7 @@ project:
 
 metadata-files: [website/_sidebar.yml]  # written from website/sidebar.py
 ipynb-filters: [website/notebooks.py]
-filters: [website/code.lua]
+filters: [website/pages.lua]
 
 website:
   title: uws-crop

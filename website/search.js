@@ -1,6 +1,8 @@
 // Quarto's search looks for the query as one fuzzy string. This looks for whole words, and puts the manual first.
 
 const LITTLE_WORDS = new Set("a an and are can do does for how i in is it my of on the to what with".split(" "));
+// A user's word, and the manual's for the same thing.
+const SYNONYMS = new Map(Object.entries({ concept: "label", mislabeled: "wrong", mislabelled: "wrong", rerun: "run" }));
 // The first pattern that fits a page's address gives its weight.
 const WEIGHTS = [
   [/^(CHANGELOG|docs\/contributing|docs\/speed)/, 2],
@@ -12,7 +14,7 @@ const WEIGHTS = [
 // "cleaning", "cleans" and "cleaned" are one word, and so are "study" and "studies".
 const stem = (word) => word.replace(/(?<=...)(ies|ied|ing|ed|es|e|y|(?<!s)s)$/, "").replace(/(?<=..)(.)\1$/, "$1");
 const words = (text) => text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
-const stems = (text) => words(text).map(stem);
+const stems = (text) => words(text).map((word) => stem(SYNONYMS.get(word) ?? word));
 
 async function readSections() {
   const sections = await (await fetch(new URL("../search.json", import.meta.url))).json();
@@ -48,7 +50,7 @@ function excerpt(text, wanted) {
 
 function search(query, sections, { limit }) {
   const telling = words(query).filter((word) => !LITTLE_WORDS.has(word));
-  const wanted = [...new Set(telling.map(stem))];
+  const wanted = [...new Set(telling.flatMap(stems))];
   const byWord = wanted.map((word) => relevance(word, sections));
   const ranked = sections.map(({ section, weight }, index) => {
     const scores = byWord.map((each) => each[index]).filter(Boolean);

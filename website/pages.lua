@@ -1,4 +1,5 @@
--- Commands get a copy button, and a public name in the manual links to its entry in the reference.
+-- Pandoc's filter: a page gets its heading as its title, a command gets a copy button, and a public name in the manual
+-- links to its entry in the reference.
 
 local function read_anchors()
   local file = assert(io.open(quarto.project.directory .. "/website/_anchors.json"))
@@ -15,6 +16,14 @@ end
 
 return { {
   traverse = "topdown",
+
+  -- The manual is plain Markdown, with no front matter, and Quarto would name each page after its file.
+  Pandoc = function(page)
+    local first = page.blocks:find_if(function(block) return block.t == "Header" end)
+    if first and first.level == 1 and not page.meta.title then page.meta.pagetitle = pandoc.utils.stringify(first) end
+    return page
+  end,
+
   Link = keep,
   Header = keep,
 
