@@ -52,7 +52,7 @@ function fitRowLabels(panel, width) {
   const wrapped = own.map((label) => wrap(label, width));
   if (Array.isArray(panel.y.ticktext)) panel.y.ticktext = wrapped;
   else if (own.length) panel.y.labelalias = Object.fromEntries(own.map((label, index) => [label, wrapped[index]]));
-  panel.leastHeight = own.length * most(wrapped.map((label) => lines(label).length)) * LINE;
+  panel.leastHeight = own.length * (most(wrapped.map((label) => lines(label).length)) * LINE + 5);
   return (own.length ? most(wrapped.map((label) => measure(label))) + 10 : 45) + (panel.y.title?.text ? 25 : 0);
 }
 
@@ -60,6 +60,8 @@ function fitRowLabels(panel, width) {
 function fitColumnLabels(panel, width) {
   const own = labels(panel, "x");
   const room = width / own.length - 3;
+  // Categories that are numbers come packed, so Plotly is left to turn them.
+  if (!own.length && panel.x.type === "category") return 2 * LINE;
   if (!own.length) panel.x.tickangle ??= 0;
   if (!own.length || panel.x.ticktext) return LINE;
   const wrapped = own.map((label) => wrap(label, room));
@@ -124,7 +126,7 @@ function fitRow(row, width, gap, columns, height) {
 export function arrange(data, layout) {
   let rows = findPanels(data, layout);
   const panels = rows.flat();
-  const sides = new Map(panels.map((panel) => [panel, fitRowLabels(panel, 0.3 * layout.width)]));
+  const sides = new Map(panels.map((panel) => [panel, fitRowLabels(panel, 0.35 * layout.width)]));
   const scales = [layout.coloraxis, ...data.filter((trace) => trace.type === "heatmap" && !trace.coloraxis)];
   const bars = scales.filter((scale) => scale && scale.showscale !== false);
   for (const scale of bars) scale.colorbar = { ...scale.colorbar, thickness: 10, title: { ...scale.colorbar?.title, side: "right" } };

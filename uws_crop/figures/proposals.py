@@ -18,7 +18,7 @@ from ..subspace.cost import STEP, break_even
 # %% ../../nbs/lib/figures/proposals.ipynb #f9421c43
 def cost_figure(costs: pd.DataFrame, keep: float) -> go.Figure:
     """The break-even line, and under it each `scorer`'s `cost` in each `unit`, from a row for each `seed`."""
-    titles = ["Arithmetic: scoring pays below p = 1 − c/3", "Measured: each scorer's c"]
+    titles = ["Arithmetic: scoring pays below<br>p = 1 − c/3", "Measured: each scorer's c"]
     figure = make_subplots(rows=2, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.12)
     edges = [0, STEP, 1.05 * max(STEP, costs.cost.max())]
     line = go.Scatter(x=edges, y=[break_even(cost) for cost in edges], mode="lines", line_color=INK, showlegend=False)
