@@ -3,13 +3,16 @@ from itertools import product
 import pytest
 import torch
 from chatting import make_tokenizer
+from commands import ROOT
 from transformers import GPT2Config, GPT2Model
 
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.reading.chats import ChatReader
+from uws_crop.lab.sweeps.study import read_study
 from uws_crop.studies import orphans
 from uws_crop.studies.orphans.experiment import Answerer, measure, split
 from uws_crop.studies.orphans.pairs import read_definitions
+from uws_crop.studies.shared.tidying import Measures
 
 TOKENIZER = make_tokenizer()
 
@@ -92,3 +95,31 @@ def test_the_answer_follows_the_gates(changes, expected):
     assert (orphans.verdicts(records).verdict["D2"] == "harm") == ("name_dependence" in changes)
     records["wrapped"][0]["result"]["tokens"]["orphans"] = 1  # too few to show anything
     assert orphans.answer(records) == "unresolved"
+
+
+def test_the_committed_records_bear_out_the_write_up_and_the_manual():
+    records = read_study(orphans, ROOT / "data/orphans").records
+    measures, verdict = Measures(records, orphans.arms), orphans.verdicts(records).verdict
+    tokens = Measures(records, orphans.arms, lambda record: record["result"]["tokens"])
+    manual, seeds = " ".join((ROOT / "docs/chats.md").read_text().split()), measures.seeds
+
+    assert orphans.answer(records) == "no" and "We found no harm" in manual
+    assert verdict[["A4", "A5", "D2"]].tolist() == ["unresolved", "no harm", "unresolved"]
+    assert 0.025 < orphans.worsening(measures, orphans.GATES["A3"]).high < 0.03  # "only narrowly"
+    for loss in "define_loss", "name_loss":
+        assert (seeds(loss, "best-fit") < seeds(loss, "wrapped")).all() and measures.gap(
+            loss, "wrapped", "masked"
+        ).high < 0
+    lower = [measures.gap(loss, "masked", "wrapped").mean for loss in ("define_loss", "name_loss")]
+    assert "by {:.2f} nats a token on one kind of question and {:.2f} on the other".format(*lower) in manual
+
+    orphaned = (tokens.seeds("orphans", "wrapped") / tokens.seeds("trained", "wrapped")).mean()
+    assert 0.45 < orphaned < 0.55 and f"orphans of {orphaned:.0%} of" in manual
+    assert not tokens.seeds("orphans", "best-fit").any()
+    assert all((seeds("faithful", arm) > 0.95).all() for arm in ("wrapped", "masked", "best-fit"))
+
+    assert (seeds("name_dependence", "wrapped") < seeds("name_dependence", "masked")).all()
+    masked, wrapped, best = (seeds("define_dependence", arm) for arm in ("masked", "wrapped", "best-fit"))
+    assert (masked <= wrapped).all() and (wrapped < best).all()
+    wrongly_asked = {arm: seeds("name_loss", arm) + seeds("name_dependence", arm) for arm in ("wrapped", "masked")}
+    assert (wrongly_asked["wrapped"] < wrongly_asked["masked"]).all()  # "less surprised by the wrong one"

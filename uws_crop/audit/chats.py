@@ -83,6 +83,7 @@ def _recommend(facts: dict[str, Any], packings: dict[str, Any], packing: str, wi
         sentences = [
             f"`{packing}` trains {percent(own['orphaned'])} of the loss tokens without their question, and `bfd` none.",
             "`uws_crop.anchoring.chats.chat_dataset` masks just those, by the policy `grounded`.",
+            "In the orphans study, at small scale, such tokens did no harm, and masking them gave no better answers.",
         ]
     else:
         sentences = [f"Your packing is fine: `{packing}` trains no answer without its question, and needs no mask."]
