@@ -98,7 +98,7 @@ def public() -> dict[tuple[str, str], Definition]:
 
 
 def members(definition: Definition) -> dict[str, Definition]:
-    """A class's fields, methods and properties, with those of its bases in the package."""
+    """A class's fields and documented methods, with those of its bases in the package."""
     if not isinstance(definition.node, ast.ClassDef):
         return {}
     found: dict[str, Definition] = {}
@@ -106,13 +106,11 @@ def members(definition: Definition) -> dict[str, Definition]:
         if parent := find(definition.module, ast.unparse(base)):
             found |= members(parent)
     for node in definition.node.body:
-        name = defined(node)
-        is_field = isinstance(node, ast.AnnAssign)
-        is_method = isinstance(node, ast.FunctionDef) and "_validator" not in "".join(
-            map(ast.unparse, node.decorator_list)
-        )
-        if (is_field or is_method) and (name in ("__init__", "__call__") or not name.startswith("_")):
-            found[name] = Definition(definition.module, name, node)
+        member = Definition(definition.module, defined(node) or "_", node)
+        # A method with no docstring is a framework's hook, such as a validator or a part of the Trainer.
+        is_told = isinstance(node, ast.AnnAssign) or docstring(member) or member.name == "__init__"
+        if is_told and (member.name in ("__init__", "__call__") or not member.name.startswith("_")):
+            found[member.name] = member
     return found
 
 

@@ -53,8 +53,8 @@ def dots(table: pd.DataFrame, gates: Mapping[str, tuple[float, float]] | None = 
             figure.add_scatter(**together, hovertemplate=f"{html.escape(arm)}: {mean}<extra></extra>", **place)
         published = by_arm["published"].first().dropna()
         diamonds = {"x": published, "y": [arms.index(arm) - 0.25 for arm in published.index], "name": "published"}
-        marker = {"symbol": "diamond-open", "color": INK, "size": 7}
-        figure.add_scatter(**diamonds, marker=marker, hovertemplate="published: %{x}<extra></extra>", **place)
+        diamond = {"symbol": "diamond-open", "color": INK, "size": 7}
+        figure.add_scatter(**diamonds, marker=diamond, hovertemplate="published: %{x}<extra></extra>", **place)
         if gates and name in gates:
             figure.add_vrect(*gates[name], fillcolor=GREEN, opacity=0.1, line_width=0, **place)
     figure.update_traces(mode="markers", showlegend=False)
