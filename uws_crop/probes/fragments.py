@@ -32,7 +32,7 @@ def _openings(tape: Tape, window: int, part: Part) -> tuple[np.ndarray, np.ndarr
     if part == "middle":
         return after, np.maximum(tape.length - window, 0)
     if tape.evidence is not None:
-        after = np.where(tape.evidence[:, 1] + 1 < tape.length, tape.evidence[:, 1] + 1, 1)
+        after = np.where(tape.evidence[:, 1] + 1 < tape.length, tape.evidence[:, 1] + 1, 1).clip(0)
     return after, tape.length - after
 
 
