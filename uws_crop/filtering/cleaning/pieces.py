@@ -123,6 +123,7 @@ def _score_features(plan: Any, heads: Tensor, cached: Tensors | None, span: rang
 def _run(
     executor: Executor | None, store: MutableMapping[str, Tensors], pieces: dict[str, Callable[[], Tensors]]
 ) -> list[Tensors]:
+    """Each piece's result, in order."""
     missing = {name: piece for name, piece in pieces.items() if name not in store}
     if executor is None:
         for name, piece in missing.items():

@@ -47,6 +47,7 @@ def _checked(output: Any, rows: int, dimensions: int, name: str) -> Tensor:
 
 # %% ../../../nbs/lib/filtering/cleaning/pools.ipynb #208abdd0
 _POWER = 0.4
+_PLAIN = 0.02  # a trace of cross-entropy, or a model that starts out sure and wrong would never learn
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Labelled(_Classes):
     def losses(self, model: Any, rows: np.ndarray) -> Tensor:
         logits = self.outputs(model, rows)
         plain = F.cross_entropy(logits, torch.from_numpy(self.labels[rows]).to(logits.device), reduction="none")
-        return -torch.expm1(-_POWER * plain) / _POWER
+        return -torch.expm1(-_POWER * plain) / _POWER + _PLAIN * plain
 
 # %% ../../../nbs/lib/filtering/cleaning/pools.ipynb #67280fe5
 @dataclass

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .pools import Labelled, Paired
+from .scoring import require_finite
 from ...lab.errors import InputError
 
 # %% ../../../nbs/lib/filtering/cleaning/sources.ipynb #e784b795
@@ -52,8 +53,8 @@ def fine_tune(
     model: nn.Module, pool: Labelled | Paired, start: Weights, rows: np.ndarray, steps: int, rate: float, seed: int
 ) -> Weights:
     """The weights after `steps` batches of `rows`, from `start`. The model is left as it was."""
-    model = with_weights(model, start)
-    live = [model.get_parameter(name) for name in start]
+    tuned = with_weights(model, start)
+    live = [tuned.get_parameter(name) for name in start]
     exact = [weight.detach().float() for weight in live]
     optimiser = torch.optim.Adam(exact, rate, fused=True)
     random = np.random.default_rng(seed)
@@ -63,8 +64,10 @@ def fine_tune(
         losses: Callable[..., Tensor] = pool.losses
         if isinstance(pool, Paired) and pool.alone and step % 4 == 1:
             losses = pool.baselines
-        if not (loss := losses(model, batch).mean()).requires_grad:
+        if not (loss := losses(tuned, batch).mean()).requires_grad:
             raise InputError("The loss has no gradient. Compute it with the model that your function is given.")
+        if not loss.isfinite():  # a row that is at fault is named, but a rate that is too high just loses its trial
+            require_finite(losses(with_weights(model, start), batch), batch)
         for weight, gradient in zip(exact, torch.autograd.grad(loss, live, allow_unused=True), strict=True):
             weight.grad = None if gradient is None else gradient.float()
         optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
@@ -101,7 +104,7 @@ def warm_up(model: nn.Module, pool: Labelled | Paired, rows: np.ndarray, steps: 
     """The warmed weights, with the `rate` and number of `steps` that made them under `"/rate"` and `"/steps"`."""
     epoch = len(rows) / pool.batch_size
     steps = steps or int(np.clip(epoch / 2, 40, 100) if _pretrained(model) else max(6 * epoch, 200))
-    rate = find_rate(model, pool, rows, int(np.clip(steps // 8, 5, 40)), seed)
+    rate = find_rate(model, pool, rows, int(np.clip(steps // 16, 5, 30)), seed)
     weights = fine_tune(model, pool, trained_weights(model), rows, steps, rate, seed)
     return weights | {"/rate": torch.tensor(rate), "/steps": torch.tensor(steps)}
 

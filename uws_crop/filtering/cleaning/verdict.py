@@ -7,13 +7,14 @@ __all__ = ['Verdict', 'judge_rows']
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #e458337c
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 from scipy.stats import poisson
 
-from .cut import Cut, find_cut
+from .cut import Cut, find_cut, lowered, wrong_share
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #30ade7f6
 @dataclass(frozen=True)
@@ -60,15 +61,37 @@ class Verdict:
         return " ".join(sentences)
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #e5295046
-_MUST_FIND = 0.45
-_ABOVE_CHANCE = 0.6
+_MUST_FIND = 0.6
+_ABOVE_CHANCE = 0.6  # an AUROC
 _TOLD_APART = 0.85  # an AUROC at which errors would have shown, had there been any
 
 
-def _believable(cut: Cut, rows: int) -> bool:
-    return cut.found >= _MUST_FIND and cut.auroc >= max(_ABOVE_CHANCE, 0.5 + 1.5 / np.sqrt(rows))
+def _above_chance(cut: Cut, rows: int) -> bool:
+    return cut.auroc >= max(_ABOVE_CHANCE, 0.5 + 1.5 / np.sqrt(rows))  # about 3.7 standard errors
+
+
+def _main_cut(scores: Mapping[str, np.ndarray]) -> Cut:
+    """The cut on `score`, at infinity unless it is to be believed."""
+    trusted, has_planted = scores["trusted"], ~np.isnan(scores["planted"])
+    doubted = trusted if trusted.all() else ~trusted
+    own, planted = scores["score"][doubted], scores["planted"][has_planted]
+    if "planted_label" in scores:
+        edges = pd.Series(planted).groupby(scores["planted_label"]).quantile(0.75)
+        own_edges = edges.reindex(scores["group"][doubted], fill_value=edges.median()).to_numpy()
+        share = wrong_share(own - own_edges, planted - edges[scores["planted_label"]].to_numpy())
+        really_wrong = 1 - share / max(len(edges) - 1, 1)  # a planted label may put a wrong one right
+    else:
+        share, really_wrong = wrong_share(own, planted), 1
+    cut = find_cut(own, planted, share)
+    if trusted.any():  # they show what right rows look like, even if most of the others are wrong
+        cut = replace(cut, auroc=find_cut(scores["score"][trusted], planted, 0).auroc)
+    believed = cut.found >= _MUST_FIND * really_wrong and _above_chance(cut, len(planted))
+    return lowered(cut, own, planted) if believed else replace(cut, at=np.inf, found=0.0)
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #4281512b
+_OFTEN = 0.15
+
+
 def _confusions(scores: Mapping[str, np.ndarray]) -> Iterator[tuple[int, int, np.ndarray]]:
     """A class, the label that it is often given, and the rows where that seems to have happened."""
     labels, likeliest, log_p = scores["group"], scores["likeliest"], scores["log_p"]
@@ -82,42 +105,48 @@ def _confusions(scores: Mapping[str, np.ndarray]) -> Iterator[tuple[int, int, np
     pairs, counts = np.unique(np.stack([likeliest[differs, 0], labels[differs]], 1), axis=0, return_counts=True)
     by_chance = (np.bincount(likeliest[differs, 0])[pairs[:, 0]] - counts) / max(classes - 2, 1)
     for looks, label in pairs[(counts >= 10) & (poisson.sf(counts - 1, by_chance) < 0.01 / classes)].tolist():
-        rows, planted = np.flatnonzero(labels == label), np.flatnonzero(labels == looks)
-        own = leaning(rows, looks, label)
-        cut = find_cut(own, leaning(planted, looks, label))
-        if cut.wrong_share >= 0.08 and _believable(cut, min(len(rows), len(planted))):
-            yield looks, label, rows[own >= cut.at]
+        either = np.isin(likeliest[:, 0], [looks, label])  # a row of some third class says nothing about these two
+        rows, planted = np.flatnonzero(either & (labels == label)), np.flatnonzero(either & (labels == looks))
+        if len(planted) < 10:
+            continue
+        own, theirs = leaning(rows, looks, label), leaning(planted, looks, label)
+        cut = find_cut(own, theirs, wrong_share(own, theirs, tail=0.5))
+        if _OFTEN <= cut.wrong_share <= 2 * wrong_share(own, theirs) and _above_chance(cut, min(len(own), len(theirs))):
+            yield looks, label, rows[(own >= cut.at) | (own > 0)]
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #8115e384
 _MOST_OF_A_GROUP = 0.75
 
 
+def _misunderstood(groups: np.ndarray, suspect: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    witnesses = trusted | ~np.isin(groups, groups[trusted])
+    return np.flatnonzero(np.bincount(groups, suspect & witnesses) > _MOST_OF_A_GROUP * np.bincount(groups, witnesses))
+
+
 def judge_rows(scores: Mapping[str, np.ndarray]) -> Verdict:
     """The verdict on what `score_rows` returned."""
-    own, groups, doubted = scores["score"], scores["group"], ~scores["trusted"]
-    planted = scores["planted"][~np.isnan(scores["planted"])]
-    cut = find_cut(own[doubted] if doubted.any() else own, planted)
-    at = cut.at if _believable(cut, min(len(planted), len(own))) else np.inf
-    wrong = own >= at
+    own, groups, trusted = scores["score"], scores["group"], scores["trusted"]
+    cut = _main_cut(scores)
+    wrong = own >= cut.at
     suggested, confused = None, {}
+    mistaken = np.zeros_like(wrong)
     if "likeliest" in scores:
-        first, second = scores["likeliest"][:, :2].T
-        suggested = np.where(first == groups, second, first)
+        mistaken = scores["likeliest"][:, 0] != groups
+        suggested = np.where(mistaken, scores["likeliest"][:, 0], scores["likeliest"][:, 1])
         for looks, label, rows in _confusions(scores):
             confused[looks, label] = rows[~wrong[rows]]
             wrong[rows] = True
-    wrong &= doubted
-    lost = np.bincount(groups, wrong) / np.bincount(groups).clip(1)
-    spared = np.flatnonzero(lost > _MOST_OF_A_GROUP)
+    spared = np.intersect1d(_misunderstood(groups, wrong | mistaken, trusted), groups[wrong & ~trusted])
+    wrong &= ~trusted
     wrong &= ~np.isin(groups, spared)
     return Verdict(
         outcome="found" if wrong.any() else "none found" if cut.auroc >= _TOLD_APART else "cannot tell",
         wrong=wrong,
         scores=own,
-        planted=planted,
+        planted=scores["planted"][~np.isnan(scores["planted"])],
         suggested=None if suggested is None else np.where(wrong, suggested, groups),
-        cut=at,
-        planted_found=float((planted >= at).mean()),
+        cut=cut.at,
+        planted_found=cut.found,
         auroc=cut.auroc,
         confusions={pair: int(wrong[rows].sum()) for pair, rows in confused.items() if wrong[rows].any()},
         spared=spared.tolist(),
