@@ -127,10 +127,10 @@ def examples(result: Filtered) -> list[tuple[str, str, list[dict[str, Any]]]]:
             ("The worst rows", "These scored worst, and were dropped.", dropped[:_SHOWN]),
             (
                 "Just dropped",
-                "The best of the dropped rows. If most look right, give a larger `keep`.",
+                "The best of the dropped rows. If most look right, keep more.",
                 dropped[_SHOWN:][-_SHOWN:],
             ),
-            ("Just kept", "The worst of the kept rows. If most look wrong, give a smaller `keep`.", kept[:_SHOWN]),
+            ("Just kept", "The worst of the kept rows. If most look wrong, keep fewer.", kept[:_SHOWN]),
         ]
     rows = result.rows.at([number for *_, numbers in sections for number in numbers.tolist()])
     return [

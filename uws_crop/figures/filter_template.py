@@ -115,7 +115,9 @@ _PAGE = """<!doctype html>
 
 {% if trial is not none %}<h2>A trial</h2>
 <p>The model was trained briefly on the kept rows, on as many at random, and on all, and tested on {{ held_out }}.
-A difference of under two standard errors may be chance.
+{% if "mean loss" in trial %}“Beats all on” is the share of the test rows on which an arm has a lower loss than
+training on all gave. Trust it over the mean, since a wrong test row punishes the arm that did not learn such rows.
+{% endif %}A difference of under two standard errors may be chance.
 The last column counts only test rows that the filter kept, which favours it.</p>
 {{ parts.table(trial) }}{% endif %}
 

@@ -89,18 +89,18 @@ def run_trial(
         pieces = {"heads": partial(_headed, load, pool, rows)}
     return {name: values for piece in run_pieces(executor, store, pieces) for name, values in piece.items()}
 
-
+# %% ../../nbs/lib/filtering/trial.ipynb #be91d324
 def trial_table(results: Tensors, rows: dict[str, np.ndarray], kept: np.ndarray) -> pd.DataFrame:
-    """Each arm's held-out mean, its difference from that of `all`, and its mean on the test rows that were kept."""
-    measure = "accuracy" if "all/accuracy" in results else "loss"
-    values = pd.DataFrame({arm: results[f"{arm}/{measure}"].double().numpy() for arm in ARMS})
-    differences = values.sub(values["all"], axis=0)
-    return pd.DataFrame(
-        {
-            "rows": {arm: len(rows[arm]) for arm in ARMS},
-            measure: values.mean(),
-            "less that of all": differences.mean(),
-            "standard error": differences.sem(),
-            f"{measure} on kept rows": values[kept[rows["held out"]]].mean(),
-        }
-    ).rename_axis("trained on")
+    """Each arm's results on the held-out rows. `kept` has a Boolean for each row of the pool."""
+    labelled = "all/accuracy" in results
+    values = pd.DataFrame({arm: results[f"{arm}/{'accuracy' if labelled else 'loss'}"].double() for arm in ARMS})
+    on_kept = values[kept[rows["held out"]]].mean()
+    if labelled:
+        gains = values.sub(values["all"], axis=0)
+        columns = {"accuracy": values.mean(), "gain on all": gains.mean(), "standard error": gains.sem()}
+        columns["accuracy on kept rows"] = on_kept
+    else:
+        wins = (1 - np.sign(values.sub(values["all"], axis=0))) / 2
+        columns = {"mean loss": values.mean(), "median loss": values.median()}
+        columns |= {"beats all on": wins.mean(), "standard error": wins.sem(), "loss on kept rows": on_kept}
+    return pd.DataFrame({"rows": {arm: len(rows[arm]) for arm in ARMS}} | columns).rename_axis("trained on")
