@@ -129,7 +129,7 @@ def test_a_target_that_is_always_costly_is_not_suspect():
     model, loss, wrong = regression(0.2)
     cost = 100 * torch.rand(1000)
     pool = Paired(lambda m, i, t: loss(m, i, t) + cost[t], 1000, alone=lambda m, t: cost[t] + 0 * m.bias.sum())
-    assert f1_score(wrong, find_wrong_rows(model, pool, steps=400).wrong) > 0.9
+    assert f1_score(wrong, find_wrong_rows(model, pool, steps=800).wrong) > 0.9
 
 
 class Saved(dict):
@@ -210,6 +210,13 @@ def test_small_steps_are_not_lost_in_half_precision():
     pool = Paired(lambda model, inputs, targets: model.weight[0].expand(len(inputs)), 64)
     tuned = fine_tune(model, pool, trained_weights(model), np.arange(64), steps=100, rate=1e-3, seed=0)
     assert tuned["weight"].item() == pytest.approx(1 - 0.0505, abs=1e-4)
+
+
+def test_a_gradient_may_have_any_layout():
+    model = nn.Linear(50, 3, bias=False)
+    pool = Paired(lambda model, inputs, targets: model.weight.sum().expand(len(inputs)), 64)  # its strides are 0
+    tuned = fine_tune(model, pool, trained_weights(model), np.arange(64), steps=1, rate=0.1, seed=0)
+    torch.testing.assert_close(tuned["weight"], model.weight - 0.1)
 
 
 def test_answer_losses_match_a_plain_loop():

@@ -69,7 +69,8 @@ def fine_tune(
         if not loss.isfinite():  # a row that is at fault is named, but a rate that is too high just loses its trial
             require_finite(losses(with_weights(model, start), batch), batch)
         for weight, gradient in zip(exact, torch.autograd.grad(loss, live, allow_unused=True), strict=True):
-            weight.grad = None if gradient is None else gradient.float()
+            # fused Adam takes it on trust that a gradient is laid out in memory as its weight is
+            weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
         optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
         optimiser.step()
         for weight, value in zip(live, exact, strict=True):
