@@ -79,7 +79,8 @@ def _of_rows(blocks: Callable[[torch.dtype], Iterable[Tensor]], width: int, dtyp
     (values, mixes), energy = singular(gram), float(gram.trace())
     rank = cut(values, energy)
     require_memory(rank * width * dtype.itemsize, "The basis", "Lower `rank` or `variance`, or choose fewer `layers`.")
-    vectors, start = torch.empty(rank, width, dtype=dtype), 0
+    vectors = torch.empty(rank, width, dtype=dtype)
+    start = 0
     mixes = (mixes[:rank] / values[:rank, None]).to(dtype)
     for block in blocks(dtype):
         torch.mm(mixes, block, out=vectors[:, start : start + block.shape[1]])
@@ -97,7 +98,9 @@ def _krylov(updates: Callable[[], Iterator[Tensor]], size: int, dtype: torch.dty
     space = block = torch.linalg.qr(start).Q
     images, held = [], 0.0  # every Dᵢᵀ · space, by blocks
     for passes in range(1, _PASSES + 1):
-        pulled, image, energy = torch.zeros_like(block), [], 0.0
+        pulled = torch.zeros_like(block)
+        image = []
+        energy = 0.0
         for update in updates():
             image.append(update.T @ block)
             pulled.addmm_(update, image[-1])

@@ -25,7 +25,8 @@ def _downdated(squares: Tensor, z: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     head = rank + 1
     space = torch.eye(len(squares), dtype=z.dtype).expand(len(z), -1, -1)
     if len(squares) > head + rank:
-        low, width = squares[1:head].expand(len(z), -1), squares[:rank] - squares[1:head]
+        low = squares[1:head].expand(len(z), -1)
+        width = squares[:rank] - squares[1:head]
         weights = z.square().unsqueeze(2)
         for _ in range(_HALVINGS):
             width = width / 2

@@ -26,7 +26,8 @@ def explained_variance(basis: Basis) -> "pd.DataFrame":
     """
     import pandas as pd
 
-    rows, ranks = [], basis.ranks
+    rows = []
+    ranks = basis.ranks
     for name, spectra in basis.singular_values.items():
         sides = ["model"] if basis.kind == "model" else ["output", "input"]
         for side, values, rank in zip(sides, spectra, ranks[name], strict=True):

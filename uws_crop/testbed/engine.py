@@ -74,7 +74,8 @@ def _kernels(products: torch.dtype | None) -> Ops:
 
 def choose_engine(settings: Settings, steps: int = KERNEL_STEPS) -> Engine:
     """The fastest engine that the settings allow, for a job of that many steps."""
-    device, notes = find_device(settings.device), []
+    device = find_device(settings.device)
+    notes = []
     ops = PLAIN if settings.precision == "float32" else Ops(torch.bfloat16)
     if settings.precision == "auto" and not has_bfloat16(device):
         ops = PLAIN

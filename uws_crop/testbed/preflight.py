@@ -35,7 +35,8 @@ def _shapes(tape: Tape) -> list[tuple[int, Any]]:
 
 def facts(recipe: Recipe) -> dict[str, Any]:
     """The tape, the policy and a subclass's own model are known by what they give, wherever they were written."""
-    grammar, model = recipe.load_grammar(), recipe.new_model()
+    grammar = recipe.load_grammar()
+    model = recipe.new_model()
     chances = grammar.chances(recipe.anchored(), recipe.label_rate)
     views = (visit_patterns(length, recipe.window, evidence)[0] for length, evidence in _shapes(grammar.tape))
     pulls = [weigh(recipe.policy, view) for view in views if recipe.anchor]
@@ -67,7 +68,8 @@ def bytes_needed(recipe: Recipe) -> int:
 
 @cache
 def _step_seconds(recipe: Recipe) -> float:
-    trainer, seconds = Trainer(recipe, choose_engine(load_settings(), recipe.steps)), []
+    trainer = Trainer(recipe, choose_engine(load_settings(), recipe.steps))
+    seconds = []
     for _ in range(4):
         started = time.perf_counter()
         trainer.step().tolist()  # waits for a GPU

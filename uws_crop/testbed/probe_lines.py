@@ -39,7 +39,8 @@ class DistinctRows:
         flat = np.ascontiguousarray(tokens.reshape(-1, tokens.shape[-1]))
         as_bytes = flat.view(f"V{flat[0].nbytes}").ravel()  # sorts far faster than `axis=0` does
         _, chosen, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
-        self.distinct, self.inverse = torch.from_numpy(flat[chosen]), inverse.reshape(tokens.shape[:-1])
+        self.distinct = torch.from_numpy(flat[chosen])
+        self.inverse = inverse.reshape(tokens.shape[:-1])
 
     @torch.no_grad()
     def map(self, function: Callable[[Tensor], Tensor], engine: Engine) -> np.ndarray:

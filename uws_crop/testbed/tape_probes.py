@@ -47,7 +47,8 @@ class Subject:
 
 # %% ../../nbs/lib/testbed/tape_probes.ipynb #b2c0afa3
 def _leans(subject: Subject, views: int) -> dict[str, Any]:
-    grammar, recipe = subject.recipe.load_grammar(), subject.recipe
+    grammar = subject.recipe.load_grammar()
+    recipe = subject.recipe
     probed = subject.cosines, grammar.validation or grammar.tape, recipe.anchored(), recipe.window
     return {"span_margin": span_margin(*probed, count=views), "fragment_lean": fragment_lean(*probed, count=views)}
 
@@ -65,7 +66,8 @@ def quick_probes(subject: Subject) -> dict[str, Any]:
 
 def final_probes(subject: Subject) -> dict[str, Any]:
     """Every final measurement."""
-    grammar, window = subject.recipe.load_grammar(), subject.recipe.window
+    grammar = subject.recipe.load_grammar()
+    window = subject.recipe.window
     loss = validation_loss(subject.model, grammar.validation or grammar.tape, window, subject.engine, subject.thinning)
     shared = _leans(subject, 4096 // subject.thinning) | {"val_loss" if grammar.validation else "train_loss": loss}
     return _as_json(shared | (grammar.probes(subject) if grammar.probes else {})) | {"thinning": subject.thinning}

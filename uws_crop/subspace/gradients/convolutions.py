@@ -28,7 +28,8 @@ def _by_patches(node: Node, output_grads: Tensor, inputs: Tensor) -> Outer:
 
 # %% ../../../nbs/lib/subspace/gradients/convolutions.ipynb #19d597af
 def _by_groups(node: Node, output_grads: Tensor, inputs: Tensor) -> Tensor:
-    shape, images = operand_shape(node, 1), output_grads.shape[0] * output_grads.shape[1]
+    shape = operand_shape(node, 1)
+    images = output_grads.shape[0] * output_grads.shape[1]
     _, found, _ = torch.ops.aten.convolution_backward(
         output_grads.flatten(0, 2)[None],
         inputs.flatten(0, 2)[None],
@@ -49,7 +50,8 @@ def _by_groups(node: Node, output_grads: Tensor, inputs: Tensor) -> Tensor:
 def kernel_gradients(node: Node, output_grads: Tensor, inputs: Tensor) -> Form:
     """From output gradients and inputs, both `[example, image, channel, *place]`."""
     outputs, channels, *kernel = operand_shape(node, 1)
-    places, positions = math.prod(output_grads.shape[3:]), math.prod(kernel)
+    places = math.prod(output_grads.shape[3:])
+    positions = math.prod(kernel)
     if node._saved_groups == 1 and not node._saved_transposed:
         if positions == 1 or 2 * places <= outputs:
             return _by_patches(node, output_grads, inputs)

@@ -68,7 +68,8 @@ class Graph:
 
     def downstream(self, numbers: Iterable[int]) -> set[int]:
         """These operations and all that depend on them."""
-        found, waiting = set(), list(numbers)
+        found = set()
+        waiting = list(numbers)
         while waiting:
             if (number := waiting.pop()) not in found:
                 found.add(number)

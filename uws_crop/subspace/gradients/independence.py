@@ -55,7 +55,8 @@ class Examples:
 
     def alone(self, index: int, reading: Reading) -> Tensor:
         """One example's loss, computed alone, with its graph. Raises `InputError` unless it is as in the batch."""
-        size, expected = len(self.losses), self.losses[index].item()
+        size = len(self.losses)
+        expected = self.losses[index].item()
         try:
             loss = self.loss_of(reading.take(self.batch, [index], size) if size > 1 else self.batch)
         except torch.OutOfMemoryError:
@@ -76,7 +77,8 @@ class Examples:
 
     def reading(self, indices: Iterable[int]) -> Reading:
         """The first reading under which these examples have their own losses. Raises `InputError` if none does."""
-        indices, refusals = list(indices), []
+        indices = list(indices)
+        refusals = []
         for reading in READINGS:
             try:
                 for index in indices:
@@ -88,7 +90,8 @@ class Examples:
 
     def close(self, found: Any, expected: Any, epsilon: float) -> np.ndarray:
         """Whether losses agree to half the digits of this rounding step."""
-        relative, typical = epsilon**0.5, self.losses.nan_to_num(0, 0, 0).abs().median().item()
+        relative = epsilon**0.5
+        typical = self.losses.nan_to_num(0, 0, 0).abs().median().item()
         return np.isclose(found, expected, relative, relative * typical + epsilon**0.75, equal_nan=True)
 
 # %% ../../../nbs/lib/subspace/gradients/independence.ipynb #ccc2c9e5

@@ -20,7 +20,8 @@ _BASE = 64
 
 def probes(size: int) -> list[Tensor]:
     """Weights for the losses of `size` examples, one vector for each backward pass, that together spell their index."""
-    index, weights = torch.arange(size), []
+    index = torch.arange(size)
+    weights = []
     while index.any():
         weights.append(2.0 ** (index % _BASE))
         index = index // _BASE

@@ -73,7 +73,8 @@ def _stacked_product(node: Node, slot: int) -> Rule:
         return (stack if slot else stack.mT).transpose(0, 1)  # [row, matrix, column]
 
     def gradients(output_grads: Tensor, group: Group) -> Deferred:
-        other, own = group(by_row(node._saved_self if slot else node._saved_mat2)), group(by_row(output_grads))
+        other = group(by_row(node._saved_self if slot else node._saved_mat2))
+        own = group(by_row(output_grads))
         left, right = (other, own) if slot else (own, other)
         return Deferred(lambda part: torch.einsum("etsm,etsn->esmn", left[part], right[part]))
 
@@ -84,7 +85,8 @@ def _embedding(node: Node, slot: int) -> Rule | None:
     entries = operand_shape(node, slot)[0]
 
     def gradients(output_grads: Tensor, group: Group) -> Lookup:
-        ids, rows = group(node._saved_indices.flatten().long()), group(_by_token(output_grads))
+        ids = group(node._saved_indices.flatten().long())
+        rows = group(_by_token(output_grads))
         if node._saved_padding_idx < entries:
             rows = rows.masked_fill((ids == node._saved_padding_idx).unsqueeze(2), 0)
         return Lookup(ids, rows, entries)

@@ -38,7 +38,8 @@ def activations(model: nn.Module, layer: str, batch: Any, loss_fn: LossFn) -> np
 
     The examples must be on its first axis and the features on its last. Any between are averaged, padding included.
     """
-    modules, found = dict(model.named_modules()), []
+    modules = dict(model.named_modules())
+    found = []
     refuse_unknown("layer", [layer], modules)
 
     def stop(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -64,7 +65,8 @@ class Amortised:
         if not (0 < fraction <= 1 and fraction * every >= 1):
             raise InputError(f"A `fraction` of {fraction} of {every} steps must be from one batch to all of them.")
         self.model, self.loss_fn, self.layer, self.every = model, loss_fn, layer, every
-        self._scorer, self._labelled = Scorer(model, basis, loss_fn), round(fraction * every)
+        self._scorer = Scorer(model, basis, loss_fn)
+        self._labelled = round(fraction * every)
         self._regression = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-2, 5, 8), alpha_per_target=True))
         self._exact: pd.DataFrame | None = None
         self._aside: list[Any] = []

@@ -55,7 +55,8 @@ def direction_confidence(
 
     opened = open_sources(sources, origin, layers)
     names, cut = prepare(opened, rank, None, "model", held_out=1)
-    count, rows = len(opened.labels), []
+    count = len(opened.labels)
+    rows = []
     resamples = np.random.default_rng(seed).multinomial(count, [1 / count] * count, _RESAMPLES) / count
     for place, (name, layer, [side]) in enumerate(fitted(opened, names, "model", cut)):
         small = coordinates(layer)

@@ -34,7 +34,9 @@ class Gate:
         by: str = "share",
         keep: float = 0.6,
     ):
-        self._scorer, self.by, self.keep = Scorer(model, basis.only(layers), loss_fn), by, keep
+        self._scorer = Scorer(model, basis.only(layers), loss_fn)
+        self.by = by
+        self.keep = keep
 
     def scores(self, batch: Any) -> "pd.DataFrame":
         """The columns of `score` for one batch, from the late layers' gradients. The model is left as it was."""

@@ -68,7 +68,8 @@ class Target:
 
 
 def _targets(tensors: Checkpoint, config: dict[str, Any]) -> dict[str, Target]:
-    targets, alphas = {}, config.get("alpha_pattern") or {}
+    targets = {}
+    alphas = config.get("alpha_pattern") or {}
     for found in filter(None, map(_FACTOR.fullmatch, tensors.shapes)):
         a, module, embedding = found[0], found[1], bool(found[2])
         b = re.sub(r"A(?=(\.weight)?$)", "B", a)

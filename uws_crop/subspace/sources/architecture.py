@@ -71,7 +71,9 @@ def conversions(keys: Collection[str], model: Any, saved: bool = False) -> dict[
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-    rules, expected, base = get_model_conversion_mapping(model), unwrapped(model.state_dict()), model.base_model_prefix
+    rules = get_model_conversion_mapping(model)
+    expected = unwrapped(model.state_dict())
+    base = model.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}

@@ -48,8 +48,10 @@ class Adapters:
     """LoRA adapters of one base, with the attributes and methods of `Models`."""
 
     def __init__(self, sources: Sequence[Adapter], origin: Checkpoint | None, layers: str | Sequence[str] | None):
-        self.labels, self.centred = [source.label for source in sources], False
-        self._adapters, self._base = sources, origin or _implied_base(sources)
+        self.labels = [source.label for source in sources]
+        self.centred = False
+        self._adapters = sources
+        self._base = origin or _implied_base(sources)
         for source in sources:
             source.place_on(self._base.architecture if self._base else None)
         holders = {name: source for source in sources for name in source.shapes}
@@ -64,7 +66,9 @@ class Adapters:
                 del self.shapes[name]
 
     def _why_not(self, name: str, holders: list[Adapter]) -> str | None:
-        base, shape, key = self._base, self.shapes[name], self._keys.get(name, "")
+        base = self._base
+        shape = self.shapes[name]
+        key = self._keys.get(name, "")
         whole = [source for source in holders if name in source.whole]
         if any(source.whole[name] in source.tensors.buffers for source in whole):
             return "a buffer"
@@ -137,7 +141,8 @@ class Adapters:
 
     def mean(self, parts: dict[str, tuple[Tensor, ...]]) -> Mapping[str, Tensor]:
         """The adapted models' mean weights: computed on demand if they are large and the base is a file."""
-        base, shapes = self._base, {name: self.shapes[name] for name in parts}
+        base = self._base
+        shapes = {name: self.shapes[name] for name in parts}
         if base is None:
             return AdaptedMean(parts, shapes, None, {})
         size = sum(shape.numel() * self.dtypes[name].itemsize for name, shape in shapes.items())

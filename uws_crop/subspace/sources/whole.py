@@ -38,7 +38,8 @@ class Models:
     """Checkpoints, and the origin if there is one. `shapes` lists the usable parameters; `left_out` says why not."""
 
     def __init__(self, sources: Sequence[Checkpoint], origin: Checkpoint | None, layers: str | Sequence[str] | None):
-        self.labels, self.centred = [source.label for source in sources], origin is None
+        self.labels = [source.label for source in sources]
+        self.centred = origin is None
         self._models = [*sources, *([origin] if origin else [])]
         holders: dict[str, Checkpoint] = {}
         self._keys = []  # for each model: our name → its own
@@ -67,7 +68,8 @@ class Models:
                 keys.setdefault(name, keys[twin])
 
     def _admit(self, name: str, holder: Checkpoint) -> None:
-        models, dtype = list(zip(self._models, self._keys, strict=True)), holder.dtypes[name]
+        models = list(zip(self._models, self._keys, strict=True))
+        dtype = holder.dtypes[name]
         if any(keys.get(name) in model.buffers for model, keys in models):
             self.left_out[name] = "a buffer"
             return

@@ -38,7 +38,9 @@ def _quick_colours(subject: Subject) -> dict[str, Any]:
 
 
 def _final_colours(subject: Subject) -> dict[str, Any]:
-    model, recipe, how = subject.model, subject.recipe, (subject.engine, subject.thinning)
+    model = subject.model
+    recipe = subject.recipe
+    how = (subject.engine, subject.thinning)
     measures = alignment(model, recipe.op, *how) | task(model, recipe.op, *how)
     return measures | {
         "lean_in_context": lean_in_context(model, recipe.window, *how),
@@ -67,7 +69,9 @@ def _red_leans(subject: Subject, partners: int = 1) -> dict[str, Any]:
 
 
 def _final_red(subject: Subject) -> dict[str, Any]:
-    model, engine, partners = subject.model, subject.engine, PARTNERS // subject.thinning
+    model = subject.model
+    engine = subject.engine
+    partners = PARTNERS // subject.thinning
     roles = mean_cosines(model, 0, LINE, partners, engine).mean(0)
     return _red_leans(subject, partners) | {
         "second_operand_lean": roles[-1, 2],

@@ -92,7 +92,8 @@ def held_out() -> np.ndarray:
 
 
 def _tape(lines: np.ndarray) -> Tape:
-    count, ops = len(lines), lines[:, OP_ROLE] - FIRST_OP
+    count = len(lines)
+    ops = lines[:, OP_ROLE] - FIRST_OP
     return Tape(lines.ravel(), np.arange(count) * LINE, np.full(count, LINE), ops, np.full((count, 2), OP_ROLE), OPS)
 
 

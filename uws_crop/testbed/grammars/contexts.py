@@ -33,7 +33,8 @@ _NUMBERS = np.array([OPS.index(op) for op in HIDDEN_OPS])
 
 def contexts(count: int = 300_000, seed: int = 0) -> Tape:
     """A tape with one span a context. Its evidence runs from the first example's answer to the last one's."""
-    rng, shape = np.random.default_rng([seed, 5]), (count, EXAMPLES + 1)
+    rng = np.random.default_rng([seed, 5])
+    shape = (count, EXAMPLES + 1)
     hidden = rng.integers(len(HIDDEN_OPS), size=count)
     noise = rng.random(shape)
     noise[:, -1] = 1  # the query is clean

@@ -25,13 +25,17 @@ BLANK_TITLE = FIRST_TITLE + len(OPS)
 def documents(evidence: Evidence, count: int = 25_000, seed: int = 0) -> Tape:
     """A tape with one span a document, labelled with the number of its kind's op."""
     rng = np.random.default_rng([seed, 4])
-    kind, lines = rng.integers(len(OPS), size=count), rng.choice(LINES, count)
-    length, where = 1 + LINE * lines, np.zeros((count, 2), int)
+    kind = rng.integers(len(OPS), size=count)
+    lines = rng.choice(LINES, count)
+    length = 1 + LINE * lines
+    where = np.zeros((count, 2), int)
     if evidence == "throughout":
-        title, op = np.full(count, BLANK_TITLE), kind.repeat(lines)
+        title = np.full(count, BLANK_TITLE)
+        op = kind.repeat(lines)
         where[:, 0], where[:, 1] = 1 + OP_ROLE, length - LINE + OP_ROLE
     else:
-        title, op = FIRST_TITLE + kind, rng.integers(len(OPS), size=lines.sum())
+        title = FIRST_TITLE + kind
+        op = rng.integers(len(OPS), size=lines.sum())
     a, b = rng.integers(len(RGB), size=(2, len(op)))
     tokens = np.insert(write_lines(op, a, b, rng).ravel(), LINE * (lines.cumsum() - lines), title)
     return Tape(tokens, length.cumsum() - length, length, kind, where)
