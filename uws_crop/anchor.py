@@ -30,7 +30,7 @@ class Pools(NamedTuple):
 def make_pools(labelled: Visits, policy: str | Policy, count: int | None = None) -> Pools:
     """Weigh labelled visits by a policy. For a micro-batch, `count` is the number of them in the whole step."""
     weight, pool_from = weigh(policy, labelled)
-    position = np.arange(labelled.window) - labelled.origin[:, None]
+    position = np.arange(labelled.window) - labelled.origin[:, None]  # [visit, time]: each column's, in the span
     mask = (pool_from[:, None] <= position) & (position <= labelled.last[:, None])
     weight = weight / (count or max(len(labelled), 1))
     return Pools(torch.as_tensor(labelled.row), torch.as_tensor(mask), torch.as_tensor(weight))
@@ -39,7 +39,8 @@ def make_pools(labelled: Visits, policy: str | Policy, count: int | None = None)
 def pooled_distances(cosines: Tensor, mask: Tensor, tau: float = 0.1) -> Tensor:
     """[visit], averaged over slices, from cosines [slice, visit, time] and the positions that `mask` marks."""
     ease = ((cosines - 1) / tau).masked_fill(~mask, -torch.inf)
-    return (-tau * (ease.logsumexp(-1) - mask.sum(-1).to(ease.dtype).log())).mean(0)
+    log_size = mask.sum(-1).to(ease.dtype).log()  # log |P|
+    return (-tau * (ease.logsumexp(-1) - log_size)).mean(0)
 
 
 def anchor_loss(cosines: Tensor, pools: Pools, tau: float = 0.1) -> Tensor:

@@ -31,6 +31,7 @@ def knowable(view: View) -> Pull:
     if view.evidence is None:
         raise InputError("The policy `knowable` needs to know where the evidence is. Give it, or use `whole`.")
     opens, closes = view.evidence.T
+    # `first - lead` is the earliest position in view, and is negative if that comes before the span.
     return Pull((view.first - view.lead <= closes) & (view.last >= opens), opens)
 
 

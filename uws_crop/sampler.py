@@ -69,13 +69,18 @@ def cut(
     tape: Tape, offset: np.ndarray, padding: np.ndarray, window: int, fill: int = 0, stop: np.ndarray | None = None
 ) -> Batch:
     """The windows at `offset`. The id `fill` hides the first `padding` columns of each, and those from `stop` on."""
-    columns, stop = np.arange(window + 1), np.full(len(offset), window + 1) if stop is None else stop
+    columns = np.arange(window + 1)  # one more than the window, for the last target
+    stop = np.full(len(offset), window + 1) if stop is None else stop
     real = (padding[:, None] <= columns) & (columns < stop[:, None])
+    # A hidden column reads column 0 instead, since its own place may be past the tape's end.
     tokens = np.where(real, tape.tokens[offset[:, None] + columns * real].astype(np.int64), fill)
-    shown = np.minimum(stop, window)
+    shown = np.minimum(stop, window)  # the column after the last real input
     row, span = tape.overlaps(offset + padding, offset + shown)
-    origin, length = tape.start[span] - offset[row], tape.length[span]
-    first, last = np.maximum(padding[row] - origin, 0), np.minimum(shown[row] - origin, length) - 1
+    origin = tape.start[span] - offset[row]  # the column of the span's first token
+    length = tape.length[span]
+    # Subtracting `origin` turns a column into a position in the span.
+    first = np.maximum(padding[row] - origin, 0)
+    last = np.minimum(shown[row] - origin, length) - 1
     evidence = None if tape.evidence is None else tape.evidence[span]
     lead = np.clip(origin - padding[row], 0, tape.lead[span])
     visits = Visits(first, last, length, window, evidence, tape.label[span], row, origin, span, tape.names, lead=lead)
@@ -83,25 +88,30 @@ def cut(
 
 # %% ../nbs/lib/sampler.ipynb #b73c1890
 def _runs(tape: Tape, window: int) -> tuple[np.ndarray, np.ndarray]:
-    kept = np.where(tape.length <= window, tape.length, -(-window // 2))
+    """Where each run that fits in a window starts and ends."""
+    kept = np.where(tape.length <= window, tape.length, (window + 1) // 2)
     start = tape.start - np.where(tape.lead + kept <= window, tape.lead, 0)
     order = start.argsort(kind="stable")
-    start, end = start[order], np.maximum.accumulate((tape.start + kept)[order])
-    opens = np.ones(len(start), bool)
+    start = start[order]
+    end = np.maximum.accumulate((tape.start + kept)[order])  # the furthest that any span so far reaches
+    opens = np.ones(len(start), bool)  # which spans open a run, because all before them have ended
     opens[1:] = start[1:] >= end[:-1]
-    start, end = start[opens], end[np.roll(opens, -1)]
-    return start[end - start <= window], end[end - start <= window]
+    start, end = start[opens], end[np.roll(opens, -1)]  # a run closes just before the next one opens
+    fits = end - start <= window
+    return start[fits], end[fits]
 
 
 def pack_whole(tape: Tape, window: int) -> tuple[np.ndarray, np.ndarray]:
     """Where consecutive windows begin and end, if each is as long as it can be without cutting a run."""
     restarts = [0]  # between two of these, windows follow at a fixed stride
     for start, end in zip(*(edge.tolist() for edge in _runs(tape, window)), strict=True):
-        if (start - restarts[-1]) % window + end - start > window:
+        column = (start - restarts[-1]) % window
+        if column + end - start > window:
             restarts.append(start)
     edges = np.array([*restarts, len(tape.tokens)])
-    counts = -(-np.diff(edges) // window)
-    begin = np.repeat(edges[:-1] - (counts.cumsum() - counts) * window, counts) + np.arange(counts.sum()) * window
+    counts = -(-np.diff(edges) // window)  # the windows after each restart, rounded up
+    before = counts.cumsum() - counts  # and those before it
+    begin = np.repeat(edges[:-1] - before * window, counts) + np.arange(counts.sum()) * window
     return begin, np.append(begin, edges[-1])[1:]
 
 # %% ../nbs/lib/sampler.ipynb #aaf9f231
@@ -135,9 +145,9 @@ def sample(
             f"A window of {window} needs more than the tape's {len(tape.tokens)} tokens. Use a shorter one."
         )
     chances = padding_chances(window, padded_share)
-    return cut(
-        tape, rng.integers(len(tape.tokens) - window, size=rows), rng.choice(len(chances), rows, p=chances), window
-    )
+    offset = rng.integers(len(tape.tokens) - window, size=rows)
+    padding = rng.choice(len(chances), rows, p=chances)
+    return cut(tape, offset, padding, window)
 
 
 def draw_labelled(visits: Visits, label: int | str, rate: float, rng: np.random.Generator) -> Visits:
@@ -150,21 +160,30 @@ def visit_patterns(
 ) -> tuple[View, np.ndarray]:
     """Every way that a random window shows a span clear of the tape's ends, and each one's share of its visits."""
     lead = 0 if evidence is None else min(max(-evidence[0], 0), window)
-    length += lead
-    chances, chance = padding_chances(window, padded_share), np.zeros(window + 1)  # by the number of real tokens
+    length += lead  # for now, the span begins with its evidence
+    chances = padding_chances(window, padded_share)
+    chance = np.zeros(window + 1)  # of each number of real tokens
     chance[window - np.arange(len(chances))] = chances
-    ends, sizes = np.arange(1, min(window + 1, length)), np.flatnonzero(chance[: length - 1])
+
+    # A beginning or an ending is shown by any window with at least as many real tokens.
+    ends = np.arange(1, min(window + 1, length))  # their sizes
+    one_end = chance[::-1].cumsum()[::-1][ends]
+    # A middle fills the real tokens exactly, and may start anywhere that leaves out both ends.
+    sizes = np.flatnonzero(chance[: length - 1])
     what = f"Listing the views of a span of {length:,} tokens"
     require_memory(100 * (length - 1 - sizes).sum(), what, "Use a shorter span, or `padded_share = 0`.")
-    middles, one_end = sizes.repeat(length - 1 - sizes), chance[::-1].cumsum()[::-1][ends]
+    middles = sizes.repeat(length - 1 - sizes)
+    whole = chance[length:] @ np.arange(1, window - length + 2)  # v − n + 1, for each v from n up
+
     # The whole span, its beginnings, its endings, and its middles.
     first = np.concatenate([[0], 0 * ends, length - ends, *(np.arange(1, length - size) for size in sizes)])
     last = first + np.concatenate([[length], ends, ends, middles]) - 1
-    whole = chance[length:] @ np.arange(1, window - length + 2)
     share = np.concatenate([[whole], one_end, one_end, chance[middles]]) * (last >= lead)
     order = np.lexsort((last, first))
     kept = order[share[order] > 0]
+
+    first, last = first[kept] - lead, last[kept] - lead  # counted from the span's own start again
+    lengths = np.full(len(kept), length - lead)
     where = None if evidence is None else np.tile(evidence, (len(kept), 1))
-    first, last, lengths = first[kept] - lead, last[kept] - lead, np.full(len(kept), length - lead)
     view = View(np.maximum(first, 0), last, lengths, window, where, lead=np.maximum(-first, 0))
     return view, share[kept] / share.sum()

@@ -13,14 +13,14 @@ import numpy as np
 
 from .lab.errors import InputError
 
-# %% ../nbs/lib/tape.ipynb #89b86463
+# %% ../nbs/lib/tape.ipynb #80139340
 def has_label(labels: np.ndarray, names: tuple[str, ...], label: int | str) -> np.ndarray:
     """Which of `labels` are `label`: one of their `names`, or a value as they hold it."""
     if names:
         label = getattr(label, "label_name", label)  # a number from another corpus remembers what it stood for
     return labels == (names.index(label) if label in names else label)
 
-
+# %% ../nbs/lib/tape.ipynb #05b4802b
 @dataclass(frozen=True, eq=False)
 class Tape:
     """`tokens`, and one entry a span in the other arrays. Spans are in order of `start`."""
@@ -33,22 +33,7 @@ class Tape:
     names: tuple[str, ...] = ()  # of the labels, if `label` holds their numbers
 
     def __post_init__(self) -> None:
-        if not len(self.start) == len(self.length) == len(self.label):
-            raise InputError("`start`, `length` and `label` need one entry for each span.")
-        rules = {
-            "is empty or runs off the tape": (self.start < 0) | (self.length < 1) | (self.end > len(self.tokens)),
-            "starts before the span above it; sort them by `start`": np.diff(self.start.astype(int), prepend=0) < 0,
-        }
-        if self.evidence is not None:
-            if self.evidence.shape != (len(self.start), 2):
-                raise InputError("`evidence` needs a first and a last position for each span.")
-            first, last = self.evidence.T
-            rules["has evidence that ends before it begins"] = last < first
-            rules["has evidence before the tape's start"] = self.start + first < 0
-            rules["has evidence after its own end"] = last >= self.length
-        for fault, broken in rules.items():
-            if broken.any():
-                raise InputError(f"Span {broken.argmax()} {fault}.")
+        _check(self)
 
     @cached_property
     def end(self) -> np.ndarray:
@@ -73,9 +58,30 @@ class Tape:
 
     def overlaps(self, begin: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every (view, span) for which a token of the span lies in `begin[view] : end[view]`, in that order."""
-        low, high = np.searchsorted(self._furthest_end, begin, "right"), np.searchsorted(self.start, end)
+        # Spans before `low` have all ended by the view's beginning, and those from `high` on start after its end.
+        low = np.searchsorted(self._furthest_end, begin, "right")
+        high = np.searchsorted(self.start, end)
         counts = high - low
         view = np.repeat(np.arange(len(begin)), counts)
-        span = np.arange(len(view)) + np.repeat(high - counts.cumsum(), counts)
-        inside = self.end[span] > begin[view]
+        span = np.arange(len(view)) + np.repeat(high - counts.cumsum(), counts)  # every range(low, high), joined
+        inside = self.end[span] > begin[view]  # a short span within a long one may have ended already
         return view[inside], span[inside]
+
+# %% ../nbs/lib/tape.ipynb #027b2f6c
+def _check(tape: Tape) -> None:
+    if not len(tape.start) == len(tape.length) == len(tape.label):
+        raise InputError("`start`, `length` and `label` need one entry for each span.")
+    rules = {
+        "is empty or runs off the tape": (tape.start < 0) | (tape.length < 1) | (tape.end > len(tape.tokens)),
+        "starts before the span above it; sort them by `start`": np.diff(tape.start.astype(int), prepend=0) < 0,
+    }
+    if tape.evidence is not None:
+        if tape.evidence.shape != (len(tape.start), 2):
+            raise InputError("`evidence` needs a first and a last position for each span.")
+        first, last = tape.evidence.T
+        rules["has evidence that ends before it begins"] = last < first
+        rules["has evidence before the tape's start"] = tape.start + first < 0
+        rules["has evidence after its own end"] = last >= tape.length
+    for fault, broken in rules.items():
+        if broken.any():
+            raise InputError(f"Span {broken.argmax()} {fault}.")
