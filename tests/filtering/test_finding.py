@@ -104,6 +104,15 @@ def test_wrong_labels_are_dropped_with_the_right_one_suggested(points):
     assert "'=cmd()" in cells and "=cmd()" not in cells
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_model_that_is_sure_of_every_right_label_still_finds_the_wrong_ones(points, seed):
+    true = np.arange(200) % 4
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(200, 400)) + 5 * random.normal(size=(4, 400))[true]).add_prefix("x")
+    table.assign(label=(true + (np.arange(200) < 24) * random.integers(1, 4, 200)) % 4).to_csv(points.data, index=False)
+    assert overlap(np.flatnonzero(~run_filter(points).choice.kept), 24) > 0.8
+
+
 def test_the_report_is_in_order_and_stands_alone_and_text_stays_text(points):
     page = Page(run_filter(points.but(trial=True)))
     parts = ["of 300 rows look wrong", "planted errors", "The scores", "By class", "The worst", "Just dropped"]

@@ -130,7 +130,7 @@ The last column counts only test rows that the filter kept, which favours it.</p
 # %% ../../nbs/lib/figures/filter_template.ipynb #4793a493
 def _figure(value: object) -> str:
     if isinstance(value, float):
-        return "" if value != value else f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}"
+        return "" if value != value else f"{round(value, 9) + 0.0:.3g}" if abs(value) < 1000 else f"{value:,.0f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 

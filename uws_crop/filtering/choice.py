@@ -43,19 +43,29 @@ def groups_of(rows: Rows, column: str) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, list(seen))
 
 # %% ../../nbs/lib/filtering/choice.ipynb #b7374ab2
+_SURE = 0.01  # the loss of a label that has a chance of 99%
+
+
 def verdict_on(scores: dict[str, np.ndarray], groups: np.ndarray | None) -> Verdict:
     """The verdict on the rows that are not trusted. `groups` numbers their topics, unless they have classes."""
     own = ~scores["trusted"]
+    if "log_p" in scores:
+        runner_up = np.exp(scores["log_p"][:, 1].astype(float))
+        scores = scores | {"score": np.where(scores["score"] == 0, runner_up, scores["score"])}
     if groups is not None:
         scores = scores | {"group": np.pad(groups, (0, (~own).sum()), constant_values=groups.max() + 1).astype(int)}
     verdict = judge_rows(scores)
+    if "log_p" in scores and (verdict.wrong & (verdict.scores < _SURE)).any():
+        wrong, cut = verdict.wrong & (verdict.scores >= _SURE), max(verdict.cut, _SURE)
+        outcome = verdict.outcome if wrong.any() else "none found"
+        verdict = replace(verdict, outcome=outcome, wrong=wrong, cut=cut, planted_found=(verdict.planted >= cut).mean())
     suggested = None if verdict.suggested is None else verdict.suggested[own]
     return replace(verdict, wrong=verdict.wrong[own], scores=verdict.scores[own], suggested=suggested)
 
 
 def verdict_columns(verdict: Verdict, rows: np.ndarray, count: int, names: list[str]) -> dict[str, Any]:
     """`suspicion`, `wrong` and for labels `suggested_label`, for `count` rows of which `rows` were scored."""
-    suspicion, wrong = np.full(count, np.nan, np.float32), np.zeros(count, bool)
+    suspicion, wrong = np.full(count, np.nan), np.zeros(count, bool)
     suspicion[rows], wrong[rows] = verdict.scores, verdict.wrong
     columns: dict[str, Any] = {"suspicion": suspicion, "wrong": wrong}
     if verdict.suggested is not None:

@@ -22,7 +22,7 @@ from .config import Filter
 from .encoders import Encoder, load_encoder
 from .layout import Layout
 from .rows import Rows
-from .task import Among, Task, on_device, outputs_of, paired_for, scorable
+from .task import Among, Task, is_pretrained, on_device, outputs_of, paired_for, scorable
 from uws_crop.filtering.tokens import (
     ANSWER,
     QUESTION,
@@ -137,6 +137,9 @@ def _blank(encoder: Encoder) -> int:
     return next((token for token in own if token is not None and token < encoder.vocabulary), 0)
 
 # %% ../../nbs/lib/filtering/language.ipynb #3cca01ef
+_STEP_ROWS = 16  # enough for a pretrained model's biases and norms, and larger steps take longer
+
+
 def language_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: Any, folder: Path) -> Task:
     """The mean loss over the tokens that are predicted: all but the first, or only the answers'."""
     encoder, garbled = load_encoder(config, model), None
@@ -155,10 +158,11 @@ def language_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: 
         texts = map(shuffled, texts_in(parts, layout.inputs[0], "text_column"))
         garbled, _, _ = store_tokens(encode_texts(texts, encoder), encoder, config.max_length, folder)
     reader, widths = _Reader(tokens, _blank(encoder), garbled), tokens.widths(lengths)
+    most = min(config.batch_size, _STEP_ROWS) if is_pretrained(model) else config.batch_size
 
     def pool(rows: np.ndarray) -> Paired:
         own = widths[rows]
-        size = min(config.batch_size, max(4, int(config.batch_tokens / own.mean())))
+        size = min(most, max(4, int(config.batch_tokens / own.mean())))
         functions = [reader.in_order] if layout.loss == "causal_lm" else [reader.after, reader.alone]
         loss, *alone = (Among(function, rows, own, config.batch_tokens) for function in functions)  # type: ignore[arg-type]
         return paired_for(model)(loss, len(rows), *alone, batch_size=size, lengths=own)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STATUSES', 'WHOLE', 'TRUNCATED', 'EMPTY', 'CUT', 'UNLABELLED', 'scorable', 'Task', 'unmeasured', 'on_device',
-           'outputs_of', 'Among', 'Guarded', 'paired_for']
+           'outputs_of', 'Among', 'Guarded', 'is_pretrained', 'paired_for']
 
 # %% ../../nbs/lib/filtering/task.ipynb #9bb150c5
 from collections.abc import Callable
@@ -81,14 +81,22 @@ class Among:
         return values[0] if len(values) == 1 and not np.ptp(widths) else torch.cat(values)[np.argsort(order)]
 
 # %% ../../nbs/lib/filtering/task.ipynb #65fee6d2
+_HARD = 0.1
+
+
 class Guarded(Paired):
     """A `Paired` pool for a model that is not a pretrained one."""
 
     def losses(self, model: Any, rows: np.ndarray, inputs: np.ndarray | None = None) -> Tensor:
         losses = super().losses(model, rows, inputs)
-        return losses * (losses <= losses.quantile(0.75)) if torch.is_grad_enabled() else losses
+        return losses * torch.where(losses > losses.quantile(0.75), _HARD, 1) if torch.is_grad_enabled() else losses
+
+
+def is_pretrained(model: Any) -> bool:
+    """Whether the model is, or holds, one that `from_pretrained` loaded."""
+    return any(getattr(part, "name_or_path", "") for part in model.modules())
 
 
 def paired_for(model: Any) -> type[Paired]:
     """The kind of pool that suits the model."""
-    return Paired if any(getattr(part, "name_or_path", "") for part in model.modules()) else Guarded
+    return Paired if is_pretrained(model) else Guarded

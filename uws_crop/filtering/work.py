@@ -27,7 +27,7 @@ from .models import scored_model
 from .rows import Rows
 from .saved import Store, Tensors, account_of, changes_in, read_piece, write_piece
 from .spread import piece_rows, spread, work_per_row
-from .task import Among, Task, scorable
+from .task import Among, Task, is_pretrained, scorable
 from .tasks import make_task
 from .trial import run_trial, trial_rows, trial_table
 from ..lab.errors import InputError
@@ -146,7 +146,9 @@ class Steps(Survey):
 
         def run(store: Store) -> tuple[Tensors, None]:
             pool, (load, executor) = self.task.pool(self.rows), self._workers  # type: ignore[misc]
-            say("Learning from the rows, then scoring each one. It is safe to stop and resume.")
+            say(
+                "Learning from the rows first; the bar moves once they are being scored. It is safe to stop and resume."
+            )
             with progress(
                 len(pool), "row", initial=sum(len(piece.get("score", ())) for piece in store.values())
             ) as bar:
@@ -177,7 +179,7 @@ class Steps(Survey):
         def run(store: Store) -> tuple[Tensors, None]:
             pool, (load, executor) = self.task.pool(self.rows), self._workers  # type: ignore[misc]
             say("Training on kept, random and all rows. The kept rows are already written.")
-            steps = self.config.steps or (100 if getattr(self.loaded[0], "name_or_path", "") else 500)
+            steps = self.config.steps or (100 if is_pretrained(self.loaded[0]) else 500)
             loss = Among(self.task.loss_fn, self.rows, self.task.widths[self.rows], self.config.batch_tokens)
             return run_trial(load, pool, loss, rows, steps, self.config.seed, executor, store), None
 
