@@ -70,5 +70,6 @@ def score_pairs(model: Any, pool: Paired, rows: np.ndarray, partners: np.ndarray
     planted = torch.full_like(losses, torch.nan)
     if (chosen := partners >= 0).any():
         targets, inputs = rows[chosen], partners[chosen]
-        planted[chosen] = in_batches(lambda batch: pool.losses(model, targets[batch], inputs[batch]), pool, targets)
+        swapped = in_batches(lambda batch: pool.losses(model, targets[batch], inputs[batch]), pool, targets)
+        planted[torch.from_numpy(chosen)] = swapped
     return {"score": losses - baselines, "planted": planted - baselines, "group": torch.from_numpy(pool.groups[rows])}

@@ -104,7 +104,8 @@ def find_rate(model: nn.Module, pool: Labelled | Paired, rows: np.ndarray, steps
 def warm_up(model: nn.Module, pool: Labelled | Paired, rows: np.ndarray, steps: int | None, seed: int) -> Weights:
     """The warmed weights, with the `rate` and number of `steps` that made them under `"/rate"` and `"/steps"`."""
     epoch = len(rows) / pool.batch_size
-    steps = steps or int(np.clip(epoch / 2, 40, 100) if _pretrained(model) else max(6 * epoch, 200))
+    fewest = 100 if isinstance(pool, Labelled) else 200  # to rank classes takes less training than to hit a target
+    steps = steps or int(np.clip(epoch / 2, 40, 100) if _pretrained(model) else max(3 * epoch, fewest))
     rate = find_rate(model, pool, rows, int(np.clip(steps // 16, 5, 30)), seed)
     weights = fine_tune(model, pool, trained_weights(model), rows, steps, rate, seed)
     return weights | {"/rate": torch.tensor(rate), "/steps": torch.tensor(steps)}
@@ -115,7 +116,8 @@ def make_source(
 ) -> Weights:
     """The warmed weights after a fine-tune on the `rows` of one part."""
     start = {name: weight for name, weight in warm.items() if not name.startswith("/")}
-    return fine_tune(model, pool, start, rows, math.ceil(int(warm["/steps"]) / 2 / parts), float(warm["/rate"]), seed)
+    steps = math.ceil(int(warm["/steps"]) * (1 / 2 if _pretrained(model) else 4 / 3) / parts)
+    return fine_tune(model, pool, start, rows, steps, float(warm["/rate"]), seed)
 
 
 def mean_of(sources: list[Weights]) -> Weights:

@@ -17,7 +17,7 @@ from .answers import Answers, Speed
 from .labels import Labels
 
 # %% ../../../nbs/lib/studies/cleaning/gates.ipynb #3e71e481
-_NOISES = {
+_NOISES: dict[str, dict[str, float | str]] = {
     "clean": {},
     "uniform-5": {"wrong": 0.05},
     "uniform-20": {"wrong": 0.2},
