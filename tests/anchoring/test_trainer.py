@@ -118,7 +118,9 @@ def test_it_does_so_across_two_processes(tmp_path):
 def test_default_arguments_train_log_evaluate_and_save(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (model, anchor), seen = tiny(), []
-    model.transformer.wte.register_forward_hook(lambda _, ids, out: seen.extend(map(tuple, ids[0].tolist())))
+    model.transformer.wte.register_forward_hook(  # saving runs the model too, in evaluation mode
+        lambda table, ids, out: seen.extend(map(tuple, ids[0].tolist() if table.training else []))
+    )
     trainer = AnchorTrainer(model, train_dataset=Windows(TAPE, 12, 8), eval_dataset=fixed(), anchor=anchor)
     trainer.train()
     assert len(seen) == 24 and len(set(seen)) > 20  # three epochs, on a tape so short that some offsets coincide

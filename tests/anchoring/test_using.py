@@ -16,7 +16,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.modeling_outputs import BaseModelOutput
 
 from uws_crop.anchor import turn
-from uws_crop.anchoring import Anchor, weigh_spans
+from uws_crop.anchoring import Anchor, Windows, weigh_spans
+from uws_crop.corpus import make_corpus
 from uws_crop.figures.shading import shaded_text, text_cosines
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.jobs.tensors import read_tensors, write_tensors
@@ -134,6 +135,43 @@ def test_a_saved_anchor_reads_the_same_on_the_adapter_and_on_the_merged_model(ea
     torch.testing.assert_close(merged.read(IDS), anchor.read(IDS), atol=1e-4, rtol=0)
 
 
+def test_a_model_of_the_same_shape_with_other_weights_is_refused(tmp_path):
+    model = lora(llama())
+    Anchor(model, LAYERS, "food").save(tmp_path)
+    for other in llama(), lora(lora(llama()).merge_and_unload()):
+        with pytest.raises(InputError, match="with their adapter"):
+            Anchor.load(tmp_path, other)
+        assert torch.equal(
+            Anchor.load(tmp_path, other, same_model=False).read(IDS), Anchor(other, LAYERS, "food").read(IDS)
+        )
+    assert Anchor.load(tmp_path, model.merge_and_unload().bfloat16()).labels == ["food"]
+
+
+def test_saving_runs_no_model_that_other_processes_may_share(tmp_path, monkeypatch):
+    anchor, passes = Anchor(table(), "0", "food"), []
+    anchor.read(IDS)
+    anchor.model.register_forward_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    anchor.save(tmp_path)
+    assert not passes
+
+
+def test_a_layer_that_token_ids_alone_do_not_reach_is_saved_and_loaded(tmp_path):
+    model = nn.ModuleDict({"words": nn.Embedding(30, 4), "eyes": nn.Linear(4, 4)})
+    model.forward = lambda ids, pixels=None: model.words(ids) + (0 if pixels is None else model.eyes(pixels))
+    anchor, pixels = Anchor(model, "eyes", "food"), torch.randn(2, 5, 4)
+    expected = anchor.read(IDS, pixels=pixels)
+    anchor.save(tmp_path)
+    assert torch.equal(Anchor.load(tmp_path, model).read(IDS, pixels=pixels), expected)
+
+
+def test_a_new_folder_may_have_a_dot_in_its_name(tmp_path):
+    model, folder = llama(), tmp_path / "Qwen2.5-food"
+    Anchor(model, LAYERS, "food").save(folder)
+    model.save_pretrained(folder)  # which only logs an error if a file has taken the name
+    assert Anchor.load(folder, LlamaForCausalLM.from_pretrained(folder)).labels == ["food"]
+
+
 def test_layers_are_found_under_every_wrapper():
     prompted = lambda model: get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))  # noqa: E731
     for wrap in (lora, prompted, nn.DataParallel, lambda model: torch.compile(lora(model), backend="eager")):
@@ -212,6 +250,10 @@ def test_a_file_never_names_code_to_import(tmp_path):
         (lambda anchor: anchor.suppress("fod"), "not anchored"),
         (lambda anchor: anchor.steer("food", float("nan")), "finite"),
         (lambda anchor: anchor.read([1, 2]), r"Give \[batch, time\]"),
+        (lambda anchor: anchor.read("Soup."), "Give token ids"),
+        (lambda anchor: anchor.read({"input_ids": IDS}), "Give token ids"),
+        (lambda anchor: anchor.check(make_corpus([{"text": "Soup.", "label": "food"}]), 4), "corpus.tape"),
+        (lambda anchor: Windows(make_corpus([{"text": "Soup.", "label": "food"}]), 4), "corpus.tape"),
         (lambda anchor: shaded_text(anchor, "a", "food", layer=1), "cannot be 1"),
     ],
 )

@@ -23,6 +23,8 @@ from .pull import Ledger, refuse_unpulled
 from .spans import Label, gather_pools, visits_of
 from .states import States, only_state
 from .storage import Header, Progress, anchor_file, read_anchor, write_anchor
+from .windows import require_tape
+from .witness import refuse_another_model, take_witness
 from ..lab.errors import InputError
 from ..policies import POLICIES, Policy, find_policy
 from ..sampler import View, Visits
@@ -86,6 +88,7 @@ class Anchor(Lens):
 
     def check(self, tape: Tape, window: int) -> None:
         """Refuse now, and not after some steps, a label that the tape lacks or that the policy would never pull."""
+        require_tape(tape)
         for label in self.labels:
             refuse_unpulled(tape, label, self.policy, window)
         self._ledger.checked = True
@@ -162,20 +165,25 @@ class Anchor(Lens):
                 Progress(visits=visits[label], pull=pull[label], own=list(margin.own), other=list(margin.other))
                 for label, margin in self._margins.items()
             ],
+            witness=take_witness(self),
         )
         write_anchor(path, header, self.directions.by_width.values())
         if warn:
             self.warn_unless_landed()
 
     @classmethod
-    def load(cls, path: str | Path, model: nn.Module, policy: str | Policy | None = None) -> Self:
-        """The anchor that was saved at `path`, on `model`, which must hold the trained weights."""
+    def load(
+        cls, path: str | Path, model: nn.Module, policy: str | Policy | None = None, *, same_model: bool = True
+    ) -> Self:
+        """The anchor that was saved at `path`, on `model`, which must hold the trained weights if `same_model`."""
         header, _ = read_anchor(path)
         policy = policy or (header.policy if header.policy in POLICIES else None) or _unsaved_policy
         settings = header.model_dump(include={"weight", "anti_weight", "tau"})
         anchor = cls(model, header.layers, header.labels, policy, **settings)
         anchor.resume(path)
         anchor._try_a_token()  # refuses a model of another width
+        if same_model:
+            refuse_another_model(anchor, header.witness)
         return anchor
 
     def resume(self, path: str | Path) -> None:
@@ -195,9 +203,8 @@ class Anchor(Lens):
     def _try_a_token(self) -> bool:
         """Meet the layers' widths, if the model is one that runs on token ids alone."""
         try:
-            self.read([[0]])
-        except InputError:
-            raise
+            states = self.states([[0]])
         except Exception:  # it takes other inputs, and its widths are checked when it first runs
             return False
+        self.cosines(states)
         return True

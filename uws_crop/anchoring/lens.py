@@ -7,7 +7,7 @@ __all__ = ['Lens']
 
 # %% ../../nbs/lib/anchoring/lens.ipynb #f2309971
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -71,14 +71,20 @@ class Lens:
         each = [_cosines(state, self.directions(state.shape[-1])) for state in hidden.values()]
         return torch.stack([cosines.to(each[-1].device) for cosines in each], 1)
 
-    def read(self, input_ids: Any, **keywords: Any) -> Tensor:
-        """[label, layer, batch, time]: the cosines on `model(input_ids, **keywords)`, with no dropout or gradient."""
+    def states(self, input_ids: Any, **keywords: Any) -> States:
+        """The layers' states on `model(input_ids, **keywords)`, with no dropout or gradient."""
+        if isinstance(input_ids, str | Mapping):
+            raise InputError('Give token ids, as in `anchor.read(**tokenizer(text, return_tensors="pt"))`.')
         inputs = torch.as_tensor(input_ids)
         if inputs.ndim < 2 or not inputs.numel():
             raise InputError(f"`input_ids` is {list(inputs.shape)}. Give [batch, time], with at least one token.")
         with self.watch() as states:
             _evaluate(self.model, inputs, keywords)
-        return self.cosines({name: [only_state(states, name)] for name in states})
+        return {name: [only_state(states, name)] for name in states}
+
+    def read(self, input_ids: Any, **keywords: Any) -> Tensor:
+        """[label, layer, batch, time]: the cosines on `model(input_ids, **keywords)`, with no dropout or gradient."""
+        return self.cosines(self.states(input_ids, **keywords))
 
     def cosines_of(self, label: Label) -> Callable[[Any], Tensor]:
         """For the probes: a function from token ids to one label's cosines [layer, batch, time]."""

@@ -40,6 +40,7 @@ class Header(BaseModel, ser_json_inf_nan="constants"):
     tau: float
     steps: float
     progress: list[Progress]  # for each label
+    witness: list[list[float]] | None = None  # of the model
 
 # %% ../../nbs/lib/anchoring/storage.ipynb #53ef45d1
 FILE_NAME = "anchor.safetensors"
@@ -48,9 +49,10 @@ _REMEDY = "Give what `anchor.save` or `AnchorTrainer` wrote."
 
 
 def anchor_file(path: str | Path) -> Path:
-    """`path`, or `anchor.safetensors` in it if it is a folder, or is new and has no suffix."""
+    """`anchor.safetensors` in the folder `path`, or `path` itself if it is a file, or is new and named as one."""
     path = Path(path).expanduser()
-    return path / FILE_NAME if path.is_dir() or not (path.suffix or path.exists()) else path
+    is_file = path.is_file() if path.exists() else path.suffix == ".safetensors"  # `Qwen2.5-food` has a suffix too
+    return path if is_file else path / FILE_NAME
 
 
 def write_anchor(path: str | Path, header: Header, directions: Iterable[Tensor]) -> None:
