@@ -22,7 +22,7 @@ from commands import ROOT, run
 from uws_crop.audit.chats import audit_chats
 from uws_crop.audit.job import Audit, audit_in_folder
 from uws_crop.corpus.chats import read_chats
-from uws_crop.corpus.pieces import CHAT_PACKINGS
+from uws_crop.corpus.pieces import CHAT_PACKINGS, pack_chats
 from uws_crop.lab.errors import InputError
 
 TOKENIZER = make_tokenizer()
@@ -94,12 +94,28 @@ def test_only_grounded_masks_just_the_orphans():
         ("bfd", 64, "chats are longer", "masks"),
         ("wrapped", 64, "without their question", "fine"),
         ("truncate", 8, "trains on nothing", "fine"),
+        ("truncate", 8, "No packing trains any", "0%"),
+        ("bfd", 64, "needs no mask, but it never trains", "fine"),
+        ("wrapped", 64, "`bfd` none, though it never trains", "no harm"),
     ],
 )
 def test_the_advice(packing, window, said, unsaid):
     result = audit_chats(read_chats(make_chats(30), TOKENIZER), window, packing, [])
     advice = " ".join(result["recommendation"]["sentences"])
     assert said in advice and unsaid not in advice
+
+
+def test_of_packings_that_lose_nothing_the_advice_names_one_that_packs():
+    rows = [{"prompt": "Is it raining?", "completion": " No."}] * 20
+    advice = audit_chats(read_chats(rows, TOKENIZER), 48, "wrapped", [])["recommendation"]["sentences"]
+    assert "with `bfd` would train 100%" in advice[-1]
+
+
+def test_trls_packing_switch_is_not_a_packing():
+    chats = read_chats(make_chats(2), TOKENIZER)
+    for use in audit_chats, pack_chats:
+        with pytest.raises(InputError, match="Unknown packing 'True'"):
+            use(chats, 64, True)
 
 
 def test_every_form_of_file_is_audited_as_chats(saved, tmp_path):

@@ -77,25 +77,31 @@ LITTLE = 0.05  # of the loss tokens
 def _recommend(facts: dict[str, Any], packings: dict[str, Any], packing: str, window: int) -> dict[str, Any]:
     own = packings[packing]
     unsound = {name: each["orphaned"] + each["never_trained"] for name, each in packings.items()}
+    lost = {name: each["never_trained"] for name, each in packings.items()}
     if not own["trained"]:
         sentences = [f"`{packing}` trains on nothing: no answer begins within {window:,} tokens."]
     elif own["orphans"]:
         sentences = [
-            f"`{packing}` trains {percent(own['orphaned'])} of the loss tokens without their question, and `bfd` none.",
+            f"`{packing}` trains {percent(own['orphaned'])} of the loss tokens without their question, and `bfd` none"
+            + (f", though it never trains {percent(lost['bfd'])} of them." if lost["bfd"] > LITTLE else "."),
             "`uws_crop.anchoring.chats.chat_dataset` masks just those, by the policy `grounded`.",
-            "In the orphans study, at small scale, such tokens did no harm, and masking them gave no better answers.",
+            "In one small study, of short answers under `wrapped`, masking gave no better answers, "
+            "and `bfd` had the lowest loss.",
         ]
+    elif lost[packing] > LITTLE and facts["longer_than_window"]:
+        sentences = [f"`{packing}` needs no mask, but it never trains {percent(lost[packing])} of the loss tokens."]
     else:
         sentences = [f"Your packing is fine: `{packing}` trains no answer without its question, and needs no mask."]
-    best = min(unsound, key=unsound.__getitem__)
+    best = min(unsound, key=lambda name: (unsound[name], packings[name]["rows"]))
     if unsound[packing] > LITTLE and unsound[best] < unsound[packing]:
         sentences.append(
             f"`{packing}` trains {percent(1 - unsound[packing])} of the loss tokens with their question, and "
             f"`chat_dataset` with `{best}` would train {percent(1 - unsound[best])}."
         )
     if unsound[best] > LITTLE and facts["longer_than_window"]:
+        most = f"more than {percent(1 - unsound[best])}" if unsound[best] < 1 else "any"
         sentences.append(
-            f"No packing trains more than {percent(1 - unsound[best])} of the loss tokens with their question: "
+            f"No packing trains {most} of the loss tokens with their question: "
             f"{facts['longer_than_window']:,} chats are longer than the window, up to {facts['longest']:,} tokens."
         )
     return {"policy": "grounded" if own["orphans"] else "all", "sentences": sentences}
@@ -112,7 +118,7 @@ def audit_chats(
 
     The fragments and the recommendation are for `packing`. Your own `policy` is judged beside the others.
     """
-    refuse_unknown("packing", [packing], CHAT_PACKINGS)
+    refuse_unknown("packing", [str(packing)], CHAT_PACKINGS)
     asked = Windowing(window=window, windows=windows)
     policies: dict[str, str | Policy] = {name: name for name in ("whole", "knowable", "grounded")}
     if policy is not None:

@@ -93,7 +93,7 @@ def _packed_by_trl(bounds: np.ndarray, window: int, packing: str) -> np.ndarray:
 
 def pack_chats(chats: Chats, window: int, packing: str) -> Pieces:
     """The pieces of the dataset that `SFTTrainer` prepares at `max_length=window`."""
-    refuse_unknown("packing", [packing], CHAT_PACKINGS)
+    refuse_unknown("packing", [str(packing)], CHAT_PACKINGS)
     if not isinstance(window, int | np.integer) or not 2 <= window <= 2**24:
         raise InputError(f"A window for chats has from 2 to {2**24:,} tokens, not {window!r}.")
     if packing == "truncate":
