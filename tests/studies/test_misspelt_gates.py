@@ -8,7 +8,7 @@ from commands import ROOT
 
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.sweeps.study import find_study, read_study
-from uws_crop.studies import crop, long_spans, shift, text
+from uws_crop.studies import crop, long_spans, orphans, shift, text
 from uws_crop.studies.crop import gates as crop_gates
 from uws_crop.studies.crop.prose import Findings
 from uws_crop.studies.digits import gates as digits
@@ -28,6 +28,7 @@ STUDIES = [
     "vision",
     "shift",
     "diverse",
+    "orphans",
 ]
 
 
@@ -79,6 +80,12 @@ def test_predictions_about_selection(monkeypatch, arm, claim):
     refused("shift", "typo")
     with pytest.raises(InputError, match="typo"):
         all_but("typo")
+
+
+@pytest.mark.parametrize("field", ["measure", "remedy"])
+def test_orphans(monkeypatch, field):
+    monkeypatch.setitem(orphans.GATES, "A1", orphans.GATES["A1"]._replace(**{field: "typo"}))
+    refused("orphans", "typo")
 
 
 def test_proposals(monkeypatch):

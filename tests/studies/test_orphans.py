@@ -103,7 +103,13 @@ def test_the_committed_records_bear_out_the_write_up_and_the_manual():
     tokens = Measures(records, orphans.arms, lambda record: record["result"]["tokens"])
     manual, seeds = " ".join((ROOT / "docs/chats.md").read_text().split()), measures.seeds
 
-    assert orphans.answer(records) == "no" and "We found no harm" in manual
+    assert orphans.answer(records) == "no" and "We found no harm compared with masking" in manual
+    assert orphans.answer(records, "best-fit") == "unresolved" and "see that gain is unresolved" in manual
+    assert set(verdict[["D3", "D4"]]) == {"unresolved"}
+    assert 0.09 < orphans.worsening(measures, orphans.GATES["D4"]).low < 0.1  # "nearly does"
+    trained = {arm: tokens.seeds("trained", arm) / tokens.seeds("trained", "wrapped") for arm in ("masked", "best-fit")}
+    assert (abs(trained["masked"] - 0.5) < 0.03).all() and "halved the tokens" in manual
+    assert (abs(trained["best-fit"] - 1) < 0.03).all() and "about as many tokens" in manual
     assert verdict[["A4", "A5", "D2"]].tolist() == ["unresolved", "no harm", "unresolved"]
     assert 0.025 < orphans.worsening(measures, orphans.GATES["A3"]).high < 0.03  # "only narrowly"
     for loss in "define_loss", "name_loss":
@@ -118,7 +124,9 @@ def test_the_committed_records_bear_out_the_write_up_and_the_manual():
     assert not tokens.seeds("orphans", "best-fit").any()
     assert all((seeds("faithful", arm) > 0.95).all() for arm in ("wrapped", "masked", "best-fit"))
 
-    assert (seeds("name_dependence", "wrapped") < seeds("name_dependence", "masked")).all()
+    for remedy in "masked", "best-fit":
+        assert (seeds("name_dependence", "wrapped") < seeds("name_dependence", remedy)).all()
+        assert abs(measures.gap("faithful", "wrapped", remedy).mean) < 0.01  # "about as faithfully"
     masked, wrapped, best = (seeds("define_dependence", arm) for arm in ("masked", "wrapped", "best-fit"))
     assert (masked <= wrapped).all() and (wrapped < best).all()
     wrongly_asked = {arm: seeds("name_loss", arm) + seeds("name_dependence", arm) for arm in ("wrapped", "masked")}
