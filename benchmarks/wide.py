@@ -204,16 +204,23 @@ def using(scratch: Path) -> Rows:
             yield versus(feature, "library", given.format(rows), ours, peer, theirs)
 
 
+def repeated(example: Filter, scratch: Path, rows: int) -> Cost:
+    """The filter on a bundled pool, repeated to make so many rows."""
+    lines = (pool := Path(str(example.data))).read_text().splitlines(keepends=True)
+    (data := pool.with_stem(f"{pool.stem}-{rows}")).write_text("".join(lines[row % len(lines)] for row in range(rows)))
+    given = example.model_dump(exclude_defaults=True) | {"data": data}
+    return notebook(
+        "filter", cwd=scratch, **given | ({"sources": ",".join(example.sources)} if example.sources else {})
+    )
+
+
 def filtering(scratch: Path) -> Rows:
-    example = with_example(Filter(by="agreement", keep=0.6), scratch / "example")
-    lines = Path(str(example.data)).read_text().splitlines(keepends=True)
-
-    def cost(rows: int) -> Cost:
-        (data := scratch / f"{rows}.jsonl").write_text("".join(lines[row % len(lines)] for row in range(rows)))
-        given = example.model_dump(exclude_defaults=True) | {"data": data, "sources": ",".join(example.sources or ())}
-        return notebook("filter", cwd=scratch, **given)
-
-    yield growth("filtering a file", "`filter.ipynb`", "{:,} sentences", 10_000, cost)
+    for feature, given, kind in (
+        ("finding wrong rows", Filter(), "questions"),
+        ("filtering by a basis", Filter(by="agreement", keep=0.6), "sentences"),
+    ):
+        example = with_example(given, scratch / kind)
+        yield growth(feature, "`filter.ipynb`", f"{{:,}} {kind}", 10_000, partial(repeated, example, scratch))
 
 
 # Studies

@@ -279,6 +279,22 @@ def test_the_loss_is_inferred_only_where_the_columns_leave_no_doubt(tmp_path, ro
         assert ((layout := check_data(config)).loss, layout.form) == expected
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([0, 1] * 5, "10 rows are too few"),
+        (["a"] * 30, "the same label"),
+        ([n / 7 for n in range(30)], "too many to be classes"),
+        ([-1, 1] * 15, "could be a class"),
+        (["a", ["a", "b"]] * 15, "line 2 has the labels"),
+    ],
+)
+def test_labels_that_cannot_be_judged_are_refused(points, tmp_path, labels, message):
+    data = jsonl(tmp_path / "a.jsonl", ({"x": n, "label": label} for n, label in enumerate(labels)))
+    with pytest.raises(InputError, match=message):
+        run_filter(points.but(data=data))
+
+
 def test_a_stop_after_any_piece_loses_no_other(points, tmp_path, monkeypatch):
     monkeypatch.setattr(work, "piece_rows", lambda rows, work: 100)
     expected, names, save = run_filter(points.but(out=tmp_path / "whole")).scores, [], saved.Store.__setitem__
@@ -302,7 +318,8 @@ def test_workers_and_a_cluster_give_the_same_scores_and_a_small_job_starts_none(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "settings.ini").write_text("[uws-crop]\nworkers = 2\n")
     (tmp_path / "noting_model.py").write_text(
-        "import os, torch\ndef make():\n    open(f'loaded-{os.getpid()}', 'a').write('x')\n    return torch.nn.Linear(3, 3)"
+        "import os, torch\ndef make():\n    open(f'loaded-{os.getpid()}', 'a').write('x')\n"
+        "    return torch.nn.Linear(3, 3)"
     )
     config = points.but(model="noting_model:make", steps=40, data="points.csv")
     with monkeypatch.context() as patch:

@@ -102,6 +102,20 @@ def test_the_saved_scores_are_those_of_a_loop(bundled, config):
     np.testing.assert_allclose(saved[["loss", "grad_norm", "share", "agreement"]], expected, 1e-4, 1e-6)
 
 
+def test_the_report_has_the_basis_plots_and_their_script(bundled):
+    page = (bundled / "report.html").read_text("utf-8")
+    assert "1,200 of 2,000 rows are kept, by agreement" in page and page.count("Plotly.newPlot(  ") == 3
+    assert "<script src" not in page
+
+
+def test_a_cluster_scores_gradients_as_one_process_does(bundled, config):
+    distributed = pytest.importorskip("distributed")
+    options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        found = scores_of(config.but(scheduler=cluster.scheduler_address))
+    np.testing.assert_allclose(found.agreement, pd.read_parquet(bundled / "scores.parquet").agreement, 0, 1e-5)
+
+
 def test_a_loss_of_ones_own_on_a_csv_file_with_a_saved_basis(bundled, config, tmp_path, monkeypatch):
     monkeypatch.setattr(example, "own_loss", own_loss, raising=False)
     pool(config)[:99].drop(columns="id").to_csv(tmp_path / "pool.csv", sep=";", index=False)

@@ -43,7 +43,14 @@ def groups_of(rows: Rows, column: str) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, list(seen))
 
 # %% ../../nbs/lib/filtering/choice.ipynb #b7374ab2
-_SURE = 0.01  # the loss of a label that has a chance of 99%
+def _with_likely_labels_kept(verdict: Verdict, labels: np.ndarray) -> Verdict:
+    chance = np.where(np.isin(labels, [label for _, label in verdict.confusions]), 0.99, 0.5)
+    wrong = verdict.wrong & (verdict.scores > -np.log(chance))
+    if (wrong == verdict.wrong).all():
+        return verdict
+    cut = max(verdict.cut, np.log(2))
+    outcome = verdict.outcome if wrong.any() else "none found"
+    return replace(verdict, outcome=outcome, wrong=wrong, cut=cut, planted_found=(verdict.planted >= cut).mean())
 
 
 def verdict_on(scores: dict[str, np.ndarray], groups: np.ndarray | None) -> Verdict:
@@ -51,14 +58,13 @@ def verdict_on(scores: dict[str, np.ndarray], groups: np.ndarray | None) -> Verd
     own = ~scores["trusted"]
     if "log_p" in scores:
         runner_up = np.exp(scores["log_p"][:, 1].astype(float))
-        scores = scores | {"score": np.where(scores["score"] == 0, runner_up, scores["score"])}
-    if groups is not None:
-        scores = scores | {"group": np.pad(groups, (0, (~own).sum()), constant_values=groups.max() + 1).astype(int)}
-    verdict = judge_rows(scores)
-    if "log_p" in scores and (verdict.wrong & (verdict.scores < _SURE)).any():
-        wrong, cut = verdict.wrong & (verdict.scores >= _SURE), max(verdict.cut, _SURE)
-        outcome = verdict.outcome if wrong.any() else "none found"
-        verdict = replace(verdict, outcome=outcome, wrong=wrong, cut=cut, planted_found=(verdict.planted >= cut).mean())
+        untied = scores | {"score": np.where(scores["score"] == 0, runner_up, scores["score"])}
+        verdict = _with_likely_labels_kept(judge_rows(untied), scores["group"])
+    elif groups is not None:
+        topics = np.pad(groups.astype(int), (0, (~own).sum()), constant_values=int(groups.max()) + 1)
+        verdict = judge_rows(scores | {"group": topics})
+    else:
+        verdict = judge_rows(scores)
     suggested = None if verdict.suggested is None else verdict.suggested[own]
     return replace(verdict, wrong=verdict.wrong[own], scores=verdict.scores[own], suggested=suggested)
 

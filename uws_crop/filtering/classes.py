@@ -43,9 +43,15 @@ class Labels(NamedTuple):
 def labels_in(rows: Rows, column: str) -> Labels:
     """The labels in a column."""
     answers = (row.get("answer") for row in rows) if "answer" in rows.names else repeat(None)
-    labels = zip(rows.column(column, "label_column"), answers, strict=False)
+    labels = enumerate(zip(rows.column(column, "label_column"), answers, strict=False))
     seen: dict[str, int] = {}
-    codes = (seen.setdefault("" if is_rejected(answer) else _written(label), len(seen)) for label, answer in labels)
+
+    def code(row: int, label: Any, answer: Any) -> int:
+        if isinstance(label, dict) or (isinstance(label, list) and len(label) > 1):
+            raise InputError(f"{rows.where(row)} has the labels {label!r:.40}. Give one, or a `loss` of your own.")
+        return seen.setdefault("" if is_rejected(answer) else _written(label), len(seen))
+
+    codes = (code(row, label, answer) for row, (label, answer) in labels)
     in_file = rows.file.features.get(str(rows.find(column)), {}).get("names", [])
     return Labels(rows, np.fromiter(codes, np.int32), list(seen), in_file)
 

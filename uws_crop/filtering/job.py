@@ -27,7 +27,7 @@ from .report import count_rows
 from .rows import Rows
 from .saved import filter_job, is_opaque, scratch_in
 from .task import STATUSES
-from .work import SURVEY, WORK, Steps
+from .work import SURVEY, WORK, Work, cleaning_scores, gradient_scores, obstacle, trial_of
 from .writing import outputs, write_rows
 from ..lab.errors import InputError
 from ..lab.jobs.files import replacing
@@ -65,31 +65,31 @@ class Filtered:
         self.notes.append(sentence)
 
 # %% ../../nbs/lib/filtering/job.ipynb #7ed73cd8
-def _scored(steps: Steps, ids: Any, groups: pd.Categorical | None) -> Filtered:
-    config, facts, count = steps.config, steps.facts, len(steps.parts[0])
-    rows, notes, verdict, classes = steps.rows[~steps.trusted], [count_rows(facts["status"][:count])], None, None
-    say(f"{steps.layout} {notes[0]}")
+def _scored(work: Work, ids: Any, groups: pd.Categorical | None) -> Filtered:
+    config, facts, count = work.config, work.facts, len(work.parts[0])
+    rows, notes, verdict, classes = work.rows[~work.trusted], [count_rows(facts["status"][:count])], None, None
+    say(f"{work.layout} {notes[0]}")
     status = pd.Categorical.from_codes(facts["status"][:count], STATUSES)
     scores = pd.DataFrame({"id": ids, "status": status, "length": facts["lengths"][:count]})
     if "classes" in facts:
         codes, names = pd.factorize(pd.Series(map(readable, facts["names"])))
         classes = pd.Categorical.from_codes(np.append(codes, -1)[facts["classes"][:count]], names)
     if config.has_basis:
-        scores = scores.join(pd.DataFrame(steps.gradients(), rows, COLUMNS))
-    if config.cleans and (obstacle := steps.obstacle()):
+        scores = scores.join(pd.DataFrame(gradient_scores(work), rows, COLUMNS))
+    if config.cleans and (reason := obstacle(work)):
         if not config.has_basis:
-            raise InputError(obstacle)
-        notes.insert(0, f"No row is judged wrong. {obstacle} Or give `keep`.")
+            raise InputError(reason)
+        notes.insert(0, f"No row is judged wrong. {reason} Or give `keep`.")
         say(notes[0])
     elif config.cleans:
         topics = None if groups is None or classes is not None else groups.codes[rows]
-        verdict = verdict_on(steps.cleaning(), topics)
+        verdict = verdict_on(cleaning_scores(work), topics)
         scores = scores.assign(**verdict_columns(verdict, rows, count, list(map(readable, facts["names"]))))
         say(str(verdict))
-    save_table(scores.assign(status=pd.Series(STATUSES).array.take(status.codes)), steps.folder / _SCORES)
+    save_table(scores.assign(status=pd.Series(STATUSES).array.take(status.codes)), work.folder / _SCORES)
     groups = classes if config.groups == "auto" else groups
     return Filtered(
-        config, steps.layout, steps.parts[0], scores, groups, classes, verdict, choose(config, scores, groups), notes
+        config, work.layout, work.parts[0], scores, groups, classes, verdict, choose(config, scores, groups), notes
     )
 
 
@@ -145,24 +145,24 @@ def run_filter(config: Filter) -> Filtered:
         id_column = config.id_column or parts[0].find("id")
         ids = ids_of(parts[0].column(id_column, "id_column")) if id_column else np.arange(len(parts[0]))
         groups = groups_of(parts[0], config.groups) if config.groups and config.groups != "auto" else None
-        results, steps = _results(config, parts), Steps(config, layout, parts, scratch, stack)
+        results, work = _results(config, parts), Work(config, layout, parts, scratch, stack)
 
         name = str(config.model or config.origin)
         if not (folder / WORK).exists() or not (is_function(name) or locate(name)):
-            _ = steps.loaded  # which downloads the model, and finds any fault before the folder is marked
+            _ = work.loaded  # which downloads the model, and finds any fault before the folder is marked
         marker, drafts = folder / "filter.json", [SURVEY, BASIS, SPECTRUM, STABILITY]
         stack.enter_context(enter(filter_job(config, layout, parts), marker, results, drafts))
         if is_opaque(config) and not _selects_again(config):
-            _ = steps.task
-        elif "loaded" not in vars(steps):
+            _ = work.task
+        elif not work.is_loaded:
             say("Using the scores that are saved.")
 
-        result = _scored(steps, ids, groups)
+        result = _scored(work, ids, groups)
         (folder / REPORT).unlink(missing_ok=True)  # it describes the last selection
         _write(result, numbered=not id_column)
         with replacing(folder / _CHOSEN) as chosen:
             chosen.write_text(_selection(config))
-        if isinstance(trial := steps.trial(result.choice.kept) if config.trial else None, str):
+        if isinstance(trial := trial_of(work, result.choice.kept) if config.trial else None, str):
             result.note(f"There is no trial. {trial}")
         elif trial is not None:
             result.trial = trial

@@ -85,9 +85,24 @@ def require_column(path: Path, names: Collection[str], name: str, parameter: str
     return own
 
 # %% ../../nbs/lib/filtering/rows.ipynb #099f1d88
-_SMALL = 2**22  # bytes
+_SMALL_BYTES, _SMALL_ROWS = 2**22, 20_000
 
 
+def _scan(file: RowFile) -> tuple[list[str], Sequence[int], list[Sequence[Row]]]:
+    """The columns, the line on which each row starts, and the stretches if the file is small."""
+    names: Row = {}
+    lines = array("q")
+    held: list[Sequence[Row]] = []
+    for numbered in batched(file, _STRETCH):
+        for line, record in numbered:
+            lines.append(line)
+            names |= record
+        held.append([record for _, record in numbered])
+        if file.size > _SMALL_BYTES or len(lines) > _SMALL_ROWS:
+            held.clear()
+    return list(names), lines, held
+
+# %% ../../nbs/lib/filtering/rows.ipynb #0af6b1fa
 class Rows:
     """The rows of a file or a folder, without its empty ones. A spreadsheet's header should hold a `wanted` column."""
 
@@ -104,16 +119,7 @@ class Rows:
             if count := _unparsed_count(first, self.names):
                 self._plain, self.lines = first, range(first.above + 2, first.above + 2 + count)
                 return
-        names: Row = {}
-        lines = array("q")
-        small = self.file.size < _SMALL
-        for numbered in batched(self.file, _STRETCH):
-            for line, record in numbered:
-                lines.append(line)
-                names |= record
-            if small:
-                self._held.append([record for _, record in numbered])
-        self.names, self.lines = list(names), lines
+        self.names, self.lines, self._held = _scan(self.file)
 
     def _state(self) -> list[tuple[int, int]]:
         return [(facts.st_size, facts.st_mtime_ns) for facts in (shard.path.stat() for shard in self.file.shards)]
@@ -122,7 +128,7 @@ class Rows:
         return len(self.lines)
 
     def stretches(self) -> Iterator[Sequence[Row]]:
-        """The rows in order, a few hundred at a time."""
+        """The rows in order, a hundred or so at a time."""
         found: Iterable[Any] = self._held or batched((record for _, record in self.file), _STRETCH)
         count = 0
         for stretch in _unparsed(self._plain, self.names) if self._plain else found:

@@ -22,6 +22,7 @@ import torch
 from .config import PATHS, Filter
 from .models import scored_model, weights_digest
 from ..lab.errors import InputError
+from ..lab.jobs.fingerprint import fingerprint
 from ..lab.machine.device import find_device
 from ..lab.machine.settings import load_settings
 from ..lab.sweeps.workers import executor
@@ -68,9 +69,11 @@ def anywhere(config: Filter) -> Filter:
     return config.but(**{name: path.absolute() for name, path in paths.items() if path.exists()})
 
 
-def _worker_model(config: Filter, images: bool, digest: str, scratch: Path, threads: int | None) -> Any:
+def _worker_model(config: Filter, images: bool, code: str, digest: str, scratch: Path, threads: int | None) -> Any:
     if not scratch.exists():
         raise InputError(f"A worker cannot see {scratch}. Choose an `out` on a disk that every machine shares.")
+    if fingerprint("uws_crop.filtering.job") != code:
+        raise InputError("A worker has another version of uws-crop. Install the same one on every machine.")
     if threads:
         torch.set_num_threads(threads)
     if weights_digest(model := scored_model(config, images)) != digest:
@@ -100,10 +103,11 @@ def spread(
         yield (lambda: model), None
         return
     threads = None if scheduler else max(1, torch.get_num_threads() // (workers or 1))
-    load = partial(_worker_model, anywhere(config), images, weights_digest(model.cpu()), scratch.absolute(), threads)
+    code, digest = fingerprint("uws_crop.filtering.job"), weights_digest(model.cpu())
+    load = partial(_worker_model, anywhere(config), images, code, digest, scratch.absolute(), threads)
     size = 2 * sum(weight.nbytes for weight in model.parameters())
     with executor(workers, scheduler, settings.device, job_bytes=size) as pool:
-        relay = _Relay(pool, workers or 32)
+        relay = _Relay(pool, 2 * max(getattr(pool, "size", 0), workers or 16))
         try:
             yield Once("model", load), relay
         finally:
