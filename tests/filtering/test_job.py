@@ -167,7 +167,7 @@ def test_with_sources_and_no_keep_only_rows_that_look_wrong_are_dropped(config, 
     assert run_filter(clean.but(by="share")).choice.kept.sum() == result.choice.kept.sum()
 
     rows[rows.quality != "false"].to_json(tmp_path / "garbled.jsonl", orient="records", lines=True)
-    result = run_filter(clean.but(data=tmp_path / "garbled.jsonl", out=tmp_path / "garbled"))
+    result = run_filter(clean.but(data=tmp_path / "garbled.jsonl", out=tmp_path / "garbled", steps=30))
     assert (result.choice.kept == (rows.quality[rows.quality != "false"] == "clean")).mean() > 0.97
 
 
