@@ -6,7 +6,7 @@ project:
     - CHANGELOG.md
     - data/README.md
     - docs/*.md
-    - nbs/anchor*.ipynb
+    - /nbs/anchor*.ipynb  # without the slash, its link in uws_crop/starter matches too
     - nbs/results/*.ipynb
     - nbs/lib/**/*.ipynb
     - website/reference.qmd

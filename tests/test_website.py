@@ -21,7 +21,7 @@ def pages(entry):
 
 def test_every_page_is_rendered_and_in_a_sidebar_once():
     def matching(patterns):
-        found = {page.relative_to(ROOT).as_posix() for pattern in patterns for page in ROOT.glob(pattern)}
+        found = {page.relative_to(ROOT).as_posix() for pattern in patterns for page in ROOT.glob(pattern.lstrip("/"))}
         return {page for page in found if ".ipynb_checkpoints" not in page}
 
     listed = pages({"contents": sidebar["sidebars"]()})

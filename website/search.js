@@ -13,14 +13,14 @@ const WEIGHTS = [
 
 // "cleaning", "cleans" and "cleaned" are one word, and so are "study" and "studies".
 const stem = (word) => word.replace(/(?<=...)(ies|ied|ing|ed|es|e|y|(?<!s)s)$/, "").replace(/(?<=..)(.)\1$/, "$1");
-const words = (text) => text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
+const words = (text) => text.toLowerCase().replace(/\bdata ?sets?\b/g, "data").match(/[\p{L}\p{N}]+/gu) ?? [];
 const stems = (text) => words(text).map((word) => stem(SYNONYMS.get(word) ?? word));
 
 async function readSections() {
   const sections = await (await fetch(new URL("../search.json", import.meta.url))).json();
   return sections.map((section) => ({
     section,
-    title: stems(section.title),
+    title: stems(`${section.title} ${section.href.match(/([^/]*)\.html/)[1]}`), // with the name of its file
     heading: stems(section.section),
     body: stems(section.text),
     weight: WEIGHTS.find(([pattern]) => pattern.test(section.href))[1],
@@ -55,13 +55,17 @@ function search(query, sections, { limit }) {
   const ranked = sections.map(({ section, weight }, index) => {
     const scores = byWord.map((each) => each[index]).filter(Boolean);
     const coverage = scores.length / wanted.length;
-    return { section, score: weight * coverage * scores.reduce((sum, each) => sum + each, 0) };
+    const isThatName = section.href.includes("#uws_crop.") && section.section === query && /[_.]/.test(query);
+    return { section, score: (isThatName ? 100 : weight) * coverage * scores.reduce((sum, each) => sum + each, 0) };
   });
-  return ranked
+  const results = ranked
     .filter(({ score }) => score > 0)
     .sort((one, other) => other.score - one.score)
     .slice(0, limit)
     .map(({ section }) => ({ ...section, text: excerpt(section.text, wanted) }));
+  // A page of the manual is listed whole as well as by section, and the section is the better link.
+  const isRepeated = (page) => results.some(({ href, text }) => href.startsWith(`${page.href}#`) && text === page.text);
+  return results.filter((result) => !isRepeated(result));
 }
 
 // These replace two functions of quarto-search.js, and keep its search box.

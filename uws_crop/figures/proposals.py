@@ -49,7 +49,7 @@ def sweep_figure(sweep: pd.DataFrame, tolerance: float) -> go.Figure:
         trace.update(error_x=error_bars(ranks), error_y=error_bars(accuracies), line_color=BLUE, showlegend=False)
         names = [f"λ = {penalty:g}" for penalty, _ in runs]
         ends = [name if name in (names[0], names[-1]) else "" for name in names]
-        trace.update(mode="lines+markers+text", text=ends, textposition="bottom center", cliponaxis=False)
+        trace.update(mode="lines+markers+text", text=ends, textposition="top center", cliponaxis=False)
         trace.update(hovertext=names, hovertemplate="%{hovertext}: rank %{x}, accuracy %{y} points<extra></extra>")
         figure.add_trace(trace, **place)
         corner = {"x0": min(0, rows["rank"].min()) - 1, "x1": 0, "y0": tolerance, "y1": 3}

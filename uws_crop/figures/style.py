@@ -59,7 +59,8 @@ def colour(name: str) -> str:
     """The colour of an arm, a score or a rule, the same in every figure."""
     if "random" in name:
         return GREY
-    return next((colour for colour, names in _NAMES.items() if re.split("[- ]", name)[0] in names), INK)
+    plain = re.split(r"-| \S+=", name)[0]  # `all-short` and `all window=32` are both `all`
+    return next((colour for colour, names in _NAMES.items() if plain in names), INK)
 
 
 def finish(figure: go.Figure, title: str, *evidence: Evidence, note: str = "", height: int = 420) -> go.Figure:
