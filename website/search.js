@@ -63,9 +63,10 @@ function search(query, sections, { limit }) {
     .sort((one, other) => other.score - one.score)
     .slice(0, limit)
     .map(({ section }) => ({ ...section, text: excerpt(section.text, wanted) }));
-  // A page of the manual is listed whole as well as by section, and the section is the better link.
-  const isRepeated = (page) => results.some(({ href, text }) => href.startsWith(`${page.href}#`) && text === page.text);
-  return results.filter((result) => !isRepeated(result));
+  // A page is listed whole as well as by section, and Quarto would put it above a section that is the better link.
+  const isOutdone = (page, place) =>
+    results.some(({ href, text }, other) => href.startsWith(`${page.href}#`) && (other < place || text === page.text));
+  return results.filter((result, place) => !isOutdone(result, place));
 }
 
 // These replace two functions of quarto-search.js, and keep its search box.

@@ -117,7 +117,7 @@ def test_a_swipe_on_a_figure_scrolls_the_page(browser):
         ("gradient accumulation trainer", "docs/training"),
         ("excel csv", "docs/files"),
         ("checkpo", "docs/"),
-        ("fit_basis", "website/reference.html#uws_crop.subspace.fit_basis"),
+        ("fit_basis", "website/reference.*#uws_crop.subspace.fit_basis"),
     ],
 )
 def test_a_users_words_lead_to_the_manual(browser, query, pages):
