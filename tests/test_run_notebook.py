@@ -57,7 +57,7 @@ def test_in_a_terminal_with_piped_input_after_kills_and_after_an_edit(project):
     assert sum("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs) == 3
     assert run(project, f"jupyter nbconvert --to html --log-level WARN --output-dir . {folder}/run.ipynb") == ""
     page = BeautifulSoup((project / "run.html").read_text(), "html.parser")
-    assert len(page.select(".plotly-graph-div")) == 3
+    assert sum("Plotly.newPlot(element, " in script.text for script in page.select("script")) == 3
     assert sum("* plotly.js v" in script.text for script in page.select("script")) == 1
     assert "skip_exec" not in page.body.text and not page.select('[data-mime-type$="stderr"]')
     unbroken = read_record(folder / "record.json")

@@ -9,7 +9,8 @@ __all__ = ['make_readable']
 import re
 from typing import Any
 
-from plotly.io import to_html
+from plotly.io.json import to_json_plotly
+from plotly.offline import get_plotlyjs
 
 # %% ../../../nbs/lib/lab/notebook/presenting.ipynb #006d1aeb
 _WARNING = re.compile(r"^.+:\d+: \w*Warning: (.*\n)(?:  .*\n)?", re.MULTILINE)
@@ -31,9 +32,9 @@ def make_readable(nb: Any) -> None:
             output.update(name="stdout", text=_plain(output.text))
         data = output.get("data", {})
         if _FIGURE in data:
-            height = data[_FIGURE]["layout"].get("height", 450)
-            options = {"include_plotlyjs": not has_plotly, "default_height": height, "validate": False}
-            data["text/html"] = to_html(data[_FIGURE], full_html=False, **options)
+            figure = to_json_plotly(data[_FIGURE] | {"config": {"responsive": True}})  # it escapes `<`
+            library = "" if has_plotly else get_plotlyjs()
+            data["application/javascript"] = f"{library}\n;Plotly.newPlot(element, {figure});"
             has_plotly = True
         elif data:
             data.setdefault("text/plain", "")  # or nbconvert warns that it cannot show a note to the hook
