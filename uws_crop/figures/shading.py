@@ -24,8 +24,10 @@ def text_cosines(
     anchor: Anchor, text: str, label: int | str, tokenizer: Any, layer: int
 ) -> list[tuple[str, float | None]]:
     """The pieces of a text, each with its cosine at one of the anchor's layers."""
-    if not -len(anchor.layers) <= layer < len(anchor.layers):
+    if layer not in range(-len(anchor.layers), len(anchor.layers)):
         raise InputError(f"`layer` counts among the anchor's {len(anchor.layers)} layers, so it cannot be {layer}.")
+    if tokenizer is None and getattr(getattr(anchor.model, "config", None), "vocab_size", 0) > 256:
+        raise InputError("Give the model's `tokenizer`. Without one it would be fed the text's bytes.")
     tokenizer = find_tokenizer(tokenizer)
     ids, _, ranges = tokenizer.encode([text], np.arange(len(text))[:, None] + [0, 1])
     if not len(ids):
