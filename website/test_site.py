@@ -115,6 +115,7 @@ def test_a_swipe_on_a_figure_scrolls_the_page(browser):
         ("rerun a study", "docs/(studies|notebooks)"),
         ("anchor a concept", "docs/training|nbs/anchor"),
         ("gradient accumulation trainer", "docs/training"),
+        ("clean a data set", "docs/(cleaning|filter)"),
         ("excel csv", "docs/files"),
         ("checkpo", "docs/"),
         ("fit_basis", "website/reference.*#uws_crop.subspace.fit_basis"),

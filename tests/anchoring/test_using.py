@@ -3,6 +3,7 @@
 import json
 from collections import OrderedDict, namedtuple
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -288,3 +289,10 @@ def test_each_piece_has_its_own_tokens_cosine():
     anchor = Anchor(table(), "0", ["law", "food"])
     by_byte = anchor.read([list("aé".encode())])[1, 0, 0].tolist()
     assert text_cosines(anchor, "aé", "food", None, -1) == [("a", by_byte[0]), ("é", max(by_byte[1:]))]
+
+
+def test_a_model_with_a_vocabulary_of_its_own_is_not_shaded_by_bytes():
+    model = table()
+    model.config = SimpleNamespace(vocab_size=50_000)
+    with pytest.raises(InputError, match="tokenizer"):
+        shaded_text(Anchor(model, "0", "food"), "a", "food")
