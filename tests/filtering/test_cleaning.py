@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
+from scipy.stats import norm
+from sklearn.datasets import make_classification
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
@@ -27,6 +29,7 @@ from uws_crop.filtering.cleaning import (
 )
 from uws_crop.filtering.cleaning.cut import find_cut, wrong_share
 from uws_crop.filtering.cleaning.heads import apply_head, fit_head
+from uws_crop.filtering.cleaning.neighbours import vouched_for
 from uws_crop.filtering.cleaning.sources import fine_tune, trained_weights
 from uws_crop.lab.errors import InputError
 
@@ -90,6 +93,71 @@ def test_rare_classes_keep_their_rows_in_a_noisy_pool(kind, learnable):
     assert f1_score(wrong, verdict.wrong[:-31]) > 0.8
 
 
+@pytest.mark.parametrize("common", [0.96, 0.9])
+@pytest.mark.parametrize("seed", [0, 1, 8, 14, 22])
+def test_a_clean_rare_class_with_several_clusters_keeps_its_rows(common, seed):
+    x, labels = make_classification(2000, 10, n_informative=5, weights=[common], flip_y=0, random_state=seed)
+    verdict = find_wrong_rows(*setting(Embedded, torch.tensor(x), labels))
+    assert verdict.wrong[labels == 1].mean() <= 1 / 8 and verdict.wrong.mean() <= 0.02
+
+
+def test_neighbours_vote_as_in_a_plain_loop():
+    torch.manual_seed(0)
+    x, labels = torch.randn(260, 1), torch.multinomial(torch.tensor([6.0, 3, 1]), 260, replacement=True)
+    others, theirs = x[60:], labels[60:].tolist()
+    found = vouched_for(x[:60], labels[:60], others, labels[60:])
+    for row, own, vouched in zip(x[:60], labels[:60].tolist(), found, strict=True):
+        nearest = [theirs[n] for n in (others - row)[:, 0].abs().argsort()[:10]]
+        against = sum(min(1, theirs.count(own) / theirs.count(label)) for label in nearest if label != own)
+        assert vouched == (nearest.count(own) > against)
+    assert 0 < found.sum() < 60
+
+
+def test_a_label_that_the_model_is_sure_of_is_ranked_and_never_dropped():
+    random, true = np.random.default_rng(0), np.arange(200) % 4
+    x = torch.tensor(random.normal(size=(200, 400)) + 5 * random.normal(size=(4, 400))[true])
+    wrong = np.arange(200) < 24
+    verdict = find_wrong_rows(*setting(Embedded, x, (true + wrong * random.integers(1, 4, 200)) % 4))
+    assert len(np.unique(verdict.scores)) == 200 and verdict.scores[verdict.wrong].min() >= np.log(2)
+    assert f1_score(wrong, verdict.wrong) > 0.8
+
+
+def test_the_verdict_names_classes():
+    x, labels, _, _ = spoiled(0.3, shift=1)
+    labels[7] = 5
+    verdict = find_wrong_rows(*setting(Embedded, x, labels), names=[*"abcde", "typo"])
+    assert f"{verdict.confusions[0, 1]} rows labelled `b` look like `a`" in str(verdict)
+    assert verdict.too_rare == [5] and "too few rows to judge, and perhaps misspelt: `typo`." in str(verdict)
+
+
+def judged(own, planted):
+    return judge_rows({"score": own, "planted": planted, "group": np.zeros(1000, int), "trusted": np.zeros(1000, bool)})
+
+
+def test_a_cut_is_tested_after_it_is_lowered():
+    planted = np.linspace(5, 15, 1000)
+    errors = np.concatenate([np.linspace(5, 11, 20), np.linspace(11, 12.4, 60), np.linspace(12.6, 15, 20)])
+    own = np.append(np.linspace(-3, 3, 900), errors)
+    assert find_cut(own, planted, wrong_share(own, planted)).found < 0.5  # before it is lowered
+    assert f1_score(np.arange(1000) >= 900, judged(own, planted).wrong) > 0.95
+
+
+def test_a_rejected_cut_is_no_all_clear_if_many_rows_seem_wrong():
+    normal = norm.ppf(np.linspace(0.001, 0.999, 1000))
+    verdict = judged(1.2 * normal, 1.8 + normal)
+    assert verdict.auroc > 0.85 and verdict.outcome == "cannot tell" and "may still be wrong" in str(verdict)
+
+
+def test_a_small_network_does_not_learn_wrong_pairs_by_heart():
+    torch.manual_seed(0)
+    x = torch.randn(200, 6)
+    y, wrong = x @ torch.randn(6, 4) / 3, np.arange(200) < 30
+    y[wrong] = y[wrong].roll(1, 0)
+    model = nn.Sequential(nn.Linear(6, 128), nn.ReLU(), nn.Linear(128, 4))
+    pool = Paired(lambda model, inputs, targets: (model(x[inputs]) - y[targets]).square().sum(1), 200)
+    assert f1_score(wrong, find_wrong_rows(model, pool).wrong) > 0.8
+
+
 @pytest.mark.parametrize("scale", [0.1, 255.0])
 def test_the_default_rate_suits_inputs_of_any_scale(scale):
     x, labels, _, wrong = spoiled(0.2)
@@ -121,7 +189,8 @@ def test_any_loss_serves():
 
 def test_a_topic_that_the_model_does_not_understand_is_spared():
     model, loss, wrong = regression(0.2)
-    verdict = find_wrong_rows(model, Paired(loss, 1000, groups=np.arange(1000) < 50))
+    verdict = find_wrong_rows(model, Paired(loss, 1000, groups=np.arange(1000) < 50), names=["plain", "odd"])
+    assert "over 75% of their rows look wrong: `odd`." in str(verdict)
     assert verdict.spared == [1] and not verdict.wrong[:50].any() and verdict.wrong[50:][wrong[50:]].mean() > 0.9
 
 

@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from uws_crop.figures.filter_page import write_report
 from uws_crop.filtering import example, rows, saved, spread, work
+from uws_crop.filtering.cleaning import Embedded, find_wrong_rows
 from uws_crop.filtering.config import Filter
 from uws_crop.filtering.job import run_filter
 from uws_crop.filtering.layout import check_data
@@ -111,6 +112,19 @@ def test_a_model_that_is_sure_of_every_right_label_still_finds_the_wrong_ones(po
     table = pd.DataFrame(random.normal(size=(200, 400)) + 5 * random.normal(size=(4, 400))[true]).add_prefix("x")
     table.assign(label=(true + (np.arange(200) < 24) * random.integers(1, 4, 200)) % 4).to_csv(points.data, index=False)
     assert overlap(np.flatnonzero(~run_filter(points).choice.kept), 24) > 0.8
+
+
+def test_the_job_gives_the_librarys_verdict_with_the_files_names(points):
+    table = pd.read_csv(points.data)
+    table.loc[99, "label"] = "plian"
+    table.to_csv(points.data, index=False)
+    result = run_filter(points.but(keep=0.5))
+    x, labels = torch.tensor(table.filter(like="x").to_numpy()), result.classes
+    verdict = find_wrong_rows(None, Embedded(lambda _, rows: x[rows], labels.codes), names=list(labels.categories))
+    assert (verdict.wrong == result.verdict.wrong).all() and str(verdict) in (
+        text := " ".join(Page(result).text.split())
+    )
+    assert "perhaps misspelt: `plian`" in text and "by suspicion within each class" in text and "pool" not in text
 
 
 def test_the_report_is_in_order_and_stands_alone_and_text_stays_text(points):
@@ -295,7 +309,7 @@ def test_labels_that_cannot_be_judged_are_refused(points, tmp_path, labels, mess
         run_filter(points.but(data=data))
 
 
-def test_a_stop_after_any_piece_loses_no_other(points, tmp_path, monkeypatch):
+def test_a_stop_after_any_piece_loses_no_other(points, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(work, "piece_rows", lambda rows, work: 100)
     expected, names, save = run_filter(points.but(out=tmp_path / "whole")).scores, [], saved.Store.__setitem__
 
@@ -312,6 +326,9 @@ def test_a_stop_after_any_piece_loses_no_other(points, tmp_path, monkeypatch):
         except KeyboardInterrupt:
             continue
     assert len(set(names)) == len(names) > 5 and resumed.equals(expected)
+    assert "Pieces done: 1." in (said := capfd.readouterr().err) and "scores that are saved" not in said
+    run_filter(points.but(keep=0.5))
+    assert "scores that are saved" in capfd.readouterr().err
 
 
 def test_workers_and_a_cluster_give_the_same_scores_and_a_small_job_starts_none(points, tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ from ..lab.reading.columns import Row
 from ..lab.reading.images import open_picture, picture_in
 
 # %% ../../nbs/lib/figures/filter_page.ipynb #84b0b914
-_BINS, _LEFT, _WIDE, _BASE, _TALL, _DEEP = 60, 60, 830, 220, 180, 80  # pixels, but for the first
+_BINS, _BASE, _TALL, _DEEP = 60, 200, 180, 80  # pixels, but for the first
 
 
 def _round_numbers(low: float, high: float) -> np.ndarray:
@@ -41,10 +41,10 @@ def histogram(kept: np.ndarray, dropped: np.ndarray, planted: np.ndarray, cut: f
     own, lost, errors = (
         np.histogram(x.astype(float).clip(low, high), _BINS, (low, high))[0] for x in (kept, dropped, planted)
     )
-    most, width = (own + lost).max(), _WIDE / _BINS
+    most, width = (own + lost).max(), 100 / _BINS
 
     def across(value: float) -> float:
-        return round(_LEFT + _WIDE * (value - low) / (high - low), 1)
+        return round(100 * (value - low) / (high - low), 2)
 
     bars = []
     for at in range(_BINS):
@@ -55,9 +55,9 @@ def histogram(kept: np.ndarray, dropped: np.ndarray, planted: np.ndarray, cut: f
             ("kept", _BASE - part, part, own),
             ("planted", _BASE + 3, deep, errors),
         ]
-        left = round(_LEFT + at * width, 1)
+        left = round(at * width, 2)
         bars += [
-            (kind, left, round(y, 1), round(width - 1, 1), round(h, 1), n[at]) for kind, y, h, n in shapes if n[at]
+            (kind, left, round(y, 1), round(0.92 * width, 2), round(h, 1), n[at]) for kind, y, h, n in shapes if n[at]
         ]
     levels = {int(float(f"{most / share:.0e}")) for share in (1.5, 5, 30)} - {0}
     return {
@@ -168,9 +168,9 @@ def _meaning(result: Filtered) -> str:
 
 def _verdict(result: Filtered) -> list[str]:
     kept = result.choice.kept
-    asked = f"{kept.sum():,} of {len(kept):,} rows are kept, by {result.choice.by}, as you asked."
+    asked = f"{kept.sum():,} of {len(kept):,} rows are kept, {result.ranking}, as you asked."
     if result.verdict:
-        return re.split(r"(?<=\.) ", str(result.verdict)) + [asked] * result.choice.ranked
+        return re.split(r"(?<=\.) ", str(result.verdict), maxsplit=1) + [asked] * result.choice.ranked
     return [asked, "Whether any row is wrong was not tested."] if result.choice.ranked else ["No row is judged wrong."]
 
 

@@ -21,8 +21,11 @@ p { margin: .4rem 0; overflow-wrap: anywhere }
 .faint, th { color: var(--faint); font-size: .87rem }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
-td { overflow-wrap: anywhere }
-.number { text-align: right; white-space: nowrap }
+.wide { overflow-x: auto }
+.row, .name { overflow-wrap: anywhere }
+.name { min-width: 6rem }
+.number, .figure { text-align: right }
+.number { white-space: nowrap }
 .id { width: 6rem }
 .label { width: 9rem }
 .text { white-space: pre-wrap; unicode-bidi: plaintext }
@@ -30,18 +33,33 @@ td { overflow-wrap: anywhere }
 .cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(9rem, 1fr)); gap: 1rem }
 figure { margin: 0; overflow-wrap: anywhere; font-size: .87rem }
 figure img { width: 8rem; height: 8rem; object-fit: contain; display: block; background: #F4F5F7 }
-svg { width: 100%; font-size: 12px }
-.kept { fill: var(--kept) } .dropped { fill: var(--dropped) } .planted { fill: var(--planted) }
+svg { width: 100%; font-size: 12px; overflow: visible }
+.chart { padding: 0 .6rem 0 3.2rem }
+.cut { stroke: #1F2328; stroke-dasharray: 5 4 }
+.key { display: inline-block; width: .7rem; height: .7rem; margin: 0 .3rem 0 .9rem }
+.kept { color: var(--kept) } .dropped { color: var(--dropped) } .planted { color: var(--planted) }
+rect { fill: currentColor } .key { background: currentColor }
+
+@media (max-width: 40rem) {
+  th, td { padding: .3rem }
+  svg text:nth-of-type(even).tick { display: none }
+  .rows tr { display: flex; flex-wrap: wrap; gap: 0 .8rem; padding: .4rem 0; border-bottom: 1px solid var(--line) }
+  .rows tr:first-child, .rows td:empty { display: none }
+  .rows td { padding: 0; border: 0 }
+  .rows .row { order: 1; width: 100% }
+  .rows .name { min-width: 0 }
+  .rows td[data-name]::before { content: attr(data-name) " "; color: var(--faint); font-size: .87rem }
+}
 """
 
 # %% ../../nbs/lib/figures/filter_template.ipynb #1c510865
 _PARTS = """
 {% macro table(frame) %}
-<table><tr>
-{% for name in frame.columns %}<th{% if not loop.first %} class="number"{% endif %}>{{ name }}</th>{% endfor %}</tr>
+<div class="wide"><table><tr>
+{% for name in frame.columns %}<th{% if not loop.first %} class="figure"{% endif %}>{{ name }}</th>{% endfor %}</tr>
 {% for row in frame.itertuples(index=False) %}
-<tr>{% for cell in row %}<td{% if not loop.first %} class="number"{% endif %}>{{ cell | figure }}</td>{% endfor %}</tr>
-{% endfor %}</table>
+<tr>{% for cell in row %}<td class="{{ 'name' if loop.first else 'number' }}">{{ cell | figure }}</td>{% endfor %}</tr>
+{% endfor %}</table></div>
 {% endmacro %}
 
 {% macro examples(rows, by) %}
@@ -52,39 +70,41 @@ _PARTS = """
 <span class="faint"><bdi>{{ row.id }}</bdi><br>{{ by }} {{ row.score | figure }}</span></figcaption></figure>
 {% endfor %}</div>
 {% else %}
-<table><tr><th class="id">id</th><th>row</th>
+<table class="rows"><tr><th class="id">id</th><th>row</th>
 {% if rows[0].label is not none %}<th class="label">label</th><th class="label">suggested</th>{% endif %}
 <th class="number">{{ by }}</th></tr>
-{% for row in rows %}<tr><td>{{ row.id }}</td><td>
+{% for row in rows %}<tr><td class="name" data-name="id">{{ row.id }}</td><td class="row">
 {% for heading, text in row.texts %}
 <div><span class="faint">{{ heading }}</span> <bdi class="text">{{ text }}</bdi></div>{% endfor %}
-</td>{% if row.label is not none %}<td>{{ row.label }}</td><td>{{ row.suggested }}</td>{% endif %}
-<td class="number">{{ row.score | figure }}</td></tr>
+</td>{% if row.label is not none %}<td class="name" data-name="label">{{ row.label }}</td>
+<td class="name" data-name="suggested">{{ row.suggested }}</td>{% endif %}
+<td class="number" data-name="{{ by }}">{{ row.score | figure }}</td></tr>
 {% endfor %}</table>
 {% endif %}
 {% endmacro %}
+"""
 
+# %% ../../nbs/lib/figures/filter_template.ipynb #0726ce47
+_PARTS += """
 {% macro histogram(chart, by) %}
-<svg viewBox="0 0 900 {{ chart.height }}" role="img" aria-label="A histogram of {{ by }}">
+<p class="faint">{% for kind, label in chart.legend %}<span class="key {{ kind }}"></span>{{ label }}{% endfor %}</p>
+<div class="chart"><svg height="{{ chart.height }}" role="img" aria-label="A histogram of {{ by }}">
 {% for at, label in chart.counts %}
-<path d="M60 {{ at }}H890" stroke="#ECEEF1"/><text x="54" y="{{ at + 4 }}" text-anchor="end">{{ label }}</text>
+<line x2="100%" y1="{{ at }}" y2="{{ at }}" stroke="#ECEEF1"/>
+<text x="-6" y="{{ at + 4 }}" text-anchor="end">{{ label }}</text>
 {% endfor %}
 {% for kind, x, y, width, height, count in chart.bars %}
-<rect class="{{ kind }}" x="{{ x }}" y="{{ y }}" width="{{ width }}" height="{{ height }}">
+<rect class="{{ kind }}" x="{{ x }}%" y="{{ y }}" width="{{ width }}%" height="{{ height }}">
 <title>{{ count }} {{ kind }}</title></rect>
 {% endfor %}
 {% for at, label in chart.ticks %}
-<text x="{{ at }}" y="{{ chart.height - 24 }}" text-anchor="middle">{{ label }}</text>{% endfor %}
-<text x="475" y="{{ chart.height - 4 }}" text-anchor="middle">{{ by }}</text>
+<text class="tick" x="{{ at }}%" y="{{ chart.height - 24 }}" text-anchor="middle">{{ label }}</text>{% endfor %}
+<text x="50%" y="{{ chart.height - 4 }}" text-anchor="middle">{{ by }}</text>
 {% if chart.cut is not none %}
-<path d="M{{ chart.cut }} 36V{{ chart.height - 40 }}" stroke="#1F2328" stroke-dasharray="5 4"/>
-<text x="{{ chart.cut }}" y="32" text-anchor="middle">cut</text>
+<line x1="{{ chart.cut }}%" x2="{{ chart.cut }}%" y1="16" y2="{{ chart.height - 40 }}" class="cut"/>
+<text x="{{ chart.cut }}%" y="12" text-anchor="middle">cut</text>
 {% endif %}
-{% for kind, label in chart.legend %}
-<rect class="{{ kind }}" x="{{ 60 + 90 * loop.index0 }}" y="3" width="11" height="11"/>
-<text x="{{ 76 + 90 * loop.index0 }}" y="13">{{ label }}</text>
-{% endfor %}
-</svg>
+</svg></div>
 {% endmacro %}
 """
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from .cleaning import Verdict, judge_rows
 from .config import Filter
+from .report import shortened
 from .rows import Rows, batched
 from .task import CUT, STATUSES
 from ..subspace.selection import keeps_highest, select
@@ -43,28 +44,12 @@ def groups_of(rows: Rows, column: str) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, list(seen))
 
 # %% ../../nbs/lib/filtering/choice.ipynb #b7374ab2
-def _with_likely_labels_kept(verdict: Verdict, labels: np.ndarray) -> Verdict:
-    chance = np.where(np.isin(labels, [label for _, label in verdict.confusions]), 0.99, 0.5)
-    wrong = verdict.wrong & (verdict.scores > -np.log(chance))
-    if (wrong == verdict.wrong).all():
-        return verdict
-    cut = max(verdict.cut, np.log(2))
-    outcome = verdict.outcome if wrong.any() else "none found"
-    return replace(verdict, outcome=outcome, wrong=wrong, cut=cut, planted_found=(verdict.planted >= cut).mean())
-
-
-def verdict_on(scores: dict[str, np.ndarray], groups: np.ndarray | None) -> Verdict:
-    """The verdict on the rows that are not trusted. `groups` numbers their topics, unless they have classes."""
+def verdict_on(scores: dict[str, np.ndarray], topics: np.ndarray | None, names: list[str]) -> Verdict:
+    """The verdict on the rows that are not trusted. `names` are those of the `topics`, or with none of the classes."""
     own = ~scores["trusted"]
-    if "log_p" in scores:
-        runner_up = np.exp(scores["log_p"][:, 1].astype(float))
-        untied = scores | {"score": np.where(scores["score"] == 0, runner_up, scores["score"])}
-        verdict = _with_likely_labels_kept(judge_rows(untied), scores["group"])
-    elif groups is not None:
-        topics = np.pad(groups.astype(int), (0, (~own).sum()), constant_values=int(groups.max()) + 1)
-        verdict = judge_rows(scores | {"group": topics})
-    else:
-        verdict = judge_rows(scores)
+    if topics is not None:  # trusted rows have none, and so form a group of their own
+        scores = scores | {"group": np.pad(topics.astype(int), (0, (~own).sum()), constant_values=len(names))}
+    verdict = judge_rows(scores, [shortened(name, 40) for name in names])
     suggested = None if verdict.suggested is None else verdict.suggested[own]
     return replace(verdict, wrong=verdict.wrong[own], scores=verdict.scores[own], suggested=suggested)
 

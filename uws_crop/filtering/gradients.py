@@ -20,7 +20,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from .cleaning.pieces import _run as run_pieces
+from .cleaning.pieces import run_pieces
 from .config import Filter
 from .saved import Store, Tensors
 from .spread import Once, anywhere

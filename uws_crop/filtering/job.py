@@ -60,6 +60,12 @@ class Filtered:
         """Where the rows that are "kept" or "dropped" are."""
         return self.config.folder() / f"{name}{self.rows.file.suffix}"
 
+    @property
+    def ranking(self) -> str:
+        """How `keep` or `by` chose the rows, in words."""
+        kind = "class" if self.groups is self.classes else "group"
+        return f"by {self.choice.by}" + f" within each {kind}" * (self.groups is not None)
+
     def note(self, sentence: str) -> None:
         say(sentence)
         self.notes.append(sentence)
@@ -82,9 +88,12 @@ def _scored(work: Work, ids: Any, groups: pd.Categorical | None) -> Filtered:
         notes.insert(0, f"No row is judged wrong. {reason} Or give `keep`.")
         say(notes[0])
     elif config.cleans:
-        topics = None if groups is None or classes is not None else groups.codes[rows]
-        verdict = verdict_on(cleaning_scores(work), topics)
-        scores = scores.assign(**verdict_columns(verdict, rows, count, list(map(readable, facts["names"]))))
+        labels = list(map(readable, facts["names"]))
+        if groups is None or classes is not None:
+            verdict = verdict_on(cleaning_scores(work), None, labels)
+        else:
+            verdict = verdict_on(cleaning_scores(work), groups.codes[rows], list(groups.categories))
+        scores = scores.assign(**verdict_columns(verdict, rows, count, labels))
         say(str(verdict))
     save_table(scores.assign(status=pd.Series(STATUSES).array.take(status.codes)), work.folder / _SCORES)
     groups = classes if config.groups == "auto" else groups
@@ -99,7 +108,7 @@ def _write(result: Filtered, numbered: bool) -> None:
     added = {"reason": result.choice.reasons(scores), **dropped}
     quoted = write_rows(rows, kept, result.path("kept"), numbered)
     quoted += write_rows(rows, ~kept, result.path("dropped"), numbered, added)
-    by = f", by {result.choice.by}," * result.choice.ranked
+    by = f", {result.ranking}," * result.choice.ranked
     say(f"Kept {kept.sum():,} of {len(kept):,} rows{by} in {result.path('kept')}.")
     if quoted:
         exact = outputs(rows, result.path("kept"))[-1].name
@@ -154,10 +163,10 @@ def run_filter(config: Filter) -> Filtered:
         stack.enter_context(enter(filter_job(config, layout, parts), marker, results, drafts))
         if is_opaque(config) and not _selects_again(config):
             _ = work.task
-        elif not work.is_loaded:
-            say("Using the scores that are saved.")
 
         result = _scored(work, ids, groups)
+        if not work.is_loaded:
+            say("Used the scores that are saved.")
         (folder / REPORT).unlink(missing_ok=True)  # it describes the last selection
         _write(result, numbered=not id_column)
         with replacing(folder / _CHOSEN) as chosen:

@@ -18,11 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .cleaning import Paired, answer_losses
+from .cleaning.sources import is_pretrained
 from .config import Filter
 from .encoders import Encoder, load_encoder
 from .layout import Layout
 from .rows import Rows
-from .task import Among, Task, is_pretrained, on_device, outputs_of, paired_for, scorable
+from .task import Among, Task, on_device, outputs_of, scorable
 from uws_crop.filtering.tokens import (
     ANSWER,
     QUESTION,
@@ -165,6 +166,6 @@ def language_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: 
         size = min(most, max(4, int(config.batch_tokens / own.mean())))
         functions = [reader.in_order] if layout.loss == "causal_lm" else [reader.after, reader.alone]
         loss, *alone = (Among(function, rows, own, config.batch_tokens) for function in functions)  # type: ignore[arg-type]
-        return paired_for(model)(loss, len(rows), *alone, batch_size=size, lengths=own)
+        return Paired(loss, len(rows), *alone, batch_size=size, lengths=own)
 
     return Task(reader.loss, pool, tokens.shelf.digest, status, lengths, widths)

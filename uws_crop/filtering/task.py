@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STATUSES', 'WHOLE', 'TRUNCATED', 'EMPTY', 'CUT', 'UNLABELLED', 'scorable', 'Task', 'unmeasured', 'on_device',
-           'outputs_of', 'Among', 'Guarded', 'is_pretrained', 'paired_for']
+           'outputs_of', 'Among']
 
 # %% ../../nbs/lib/filtering/task.ipynb #9bb150c5
 from collections.abc import Callable
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .cleaning import Paired, Pool
+from .cleaning import Pool
 
 # %% ../../nbs/lib/filtering/task.ipynb #e1d5ca7a
 STATUSES = "whole", "truncated", "empty", "cut to nothing", "unlabelled"
@@ -79,24 +79,3 @@ class Among:
             part, rest = np.split(rest, [max(1, self.tokens // widths[rest[0]])])
             values.append(self.function(model, *self.rows[positions[:, part]].tolist()))
         return values[0] if len(values) == 1 and not np.ptp(widths) else torch.cat(values)[np.argsort(order)]
-
-# %% ../../nbs/lib/filtering/task.ipynb #65fee6d2
-_HARD = 0.1
-
-
-class Guarded(Paired):
-    """A `Paired` pool for a model that is not a pretrained one."""
-
-    def losses(self, model: Any, rows: np.ndarray, inputs: np.ndarray | None = None) -> Tensor:
-        losses = super().losses(model, rows, inputs)
-        return losses * torch.where(losses > losses.quantile(0.75), _HARD, 1) if torch.is_grad_enabled() else losses
-
-
-def is_pretrained(model: Any) -> bool:
-    """Whether the model is, or holds, one that `from_pretrained` loaded."""
-    return any(getattr(part, "name_or_path", "") for part in model.modules())
-
-
-def paired_for(model: Any) -> type[Paired]:
-    """The kind of pool that suits the model."""
-    return Paired if is_pretrained(model) else Guarded

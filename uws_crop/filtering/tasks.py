@@ -25,7 +25,7 @@ from .language import language_task, shuffled
 from .layout import Layout
 from .rows import Rows
 from .shelf import Shelf
-from .task import CUT, Among, Task, paired_for, scorable, unmeasured
+from .task import CUT, Among, Task, scorable, unmeasured
 from ..lab.config import load_function
 from ..lab.errors import InputError
 from ..lab.reading.columns import Row
@@ -74,7 +74,7 @@ def _own_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: Any,
 
     def pool(rows: np.ndarray) -> Paired:
         among = Among(own.swapped, rows, widths[rows], config.batch_size)
-        return paired_for(model)(among, len(rows), batch_size=config.batch_size)
+        return Paired(among, len(rows), batch_size=config.batch_size)
 
     digest = hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
     return Task(own.loss, pool if layout.target or layout.inputs else None, digest, status, lengths, widths)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .cleaning import Embedded, Paired, Pool
 from .cleaning.heads import apply_head, fit_head
-from .cleaning.pieces import _run as run_pieces
+from .cleaning.pieces import run_pieces
 from .cleaning.scoring import in_batches
 from .cleaning.sources import warm_up, with_weights
 from .saved import Tensors

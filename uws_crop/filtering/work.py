@@ -20,6 +20,7 @@ import torch
 
 from .cleaning import Pool, score_rows
 from .cleaning.pieces import FEWEST
+from .cleaning.sources import is_pretrained
 from .config import Filter
 from .gradients import against_agreement, basis_for, score_gradients, spectrum_of
 from .layout import Layout
@@ -27,7 +28,7 @@ from .models import scored_model
 from .rows import Rows
 from .saved import Store, Tensors, account_of, changes_in, read_piece, write_piece
 from .spread import piece_rows, spread, work_per_row
-from .task import Among, Task, is_pretrained, scorable
+from .task import Among, Task, scorable
 from .tasks import make_task
 from .trial import run_trial, trial_rows, trial_table
 from ..lab.errors import InputError
@@ -118,7 +119,9 @@ class Work(Survey):
         """The tensors and note that `run` gives, or gave before. It is handed a store for its pieces."""
         pieces, path = self.folder / WORK / name, self.folder / WORK / f"{name}.safetensors"
         if not path.exists():
-            write_piece(path, *run(Store(pieces)))
+            if saved := len(store := Store(pieces)):
+                say(f"Carrying on from the saved work. Pieces done: {saved:,}.")
+            write_piece(path, *run(store))
         shutil.rmtree(pieces, ignore_errors=True)
         return read_piece(path)
 

@@ -6,6 +6,7 @@
 __all__ = ['find_wrong_rows', 'Embedded', 'Labelled', 'Paired', 'Verdict', 'answer_losses', 'judge_rows', 'score_rows']
 
 # %% ../../../nbs/lib/filtering/cleaning/index.ipynb #7a5e350e
+from collections.abc import Sequence
 from typing import Any
 
 from .answers import answer_losses
@@ -17,6 +18,9 @@ from .verdict import Verdict, judge_rows
 _all_ = [Embedded, Labelled, Paired, Verdict, answer_losses, judge_rows, score_rows]
 
 # %% ../../../nbs/lib/filtering/cleaning/index.ipynb #93b547bd
-def find_wrong_rows(model: Any, pool: Pool, **options: Any) -> Verdict:
-    """The rows of `pool` that look wrong to `model`, which is left as it was. The options are those of `score_rows`."""
-    return judge_rows(score_rows(model, pool, **options))
+def find_wrong_rows(model: Any, pool: Pool, *, names: Sequence[str] = (), **options: Any) -> Verdict:
+    """The rows of `pool` that look wrong to `model`, which is left as it was.
+
+    `names` are those of the classes or groups. The options are those of `score_rows`.
+    """
+    return judge_rows(score_rows(model, pool, **options), names)

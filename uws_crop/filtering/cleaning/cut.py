@@ -44,7 +44,7 @@ def find_cut(scores: np.ndarray, planted: np.ndarray, share: float) -> Cut:
 # %% ../../../nbs/lib/filtering/cleaning/cut.ipynb #ab50dcdb
 def lowered(cut: Cut, scores: np.ndarray, planted: np.ndarray) -> Cut:
     """The cut, at or below this one, that leaves the fewest wrong rows kept and right rows dropped."""
-    cuts = np.unique(scores[scores <= cut.at])[::-1]
+    cuts = np.unique(np.append(scores[scores <= cut.at], cut.at))[::-1]
     dropped, found = (1 - np.searchsorted(np.sort(values), cuts) / len(values) for values in (scores, planted))
     best = np.argmax(2 * cut.wrong_share * found - dropped)
     return replace(cut, at=float(cuts[best]), found=float(found[best]))

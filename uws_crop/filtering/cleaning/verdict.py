@@ -6,7 +6,7 @@
 __all__ = ['Verdict', 'judge_rows']
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #e458337c
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -15,8 +15,13 @@ import pandas as pd
 from scipy.stats import poisson
 
 from .cut import Cut, find_cut, lowered, wrong_share
+from .scoring import SURE
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #30ade7f6
+def _listed(items: list[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + f", and {len(items) - most:,} more" * (len(items) > most)
+
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #a94bed08
 @dataclass(frozen=True)
 class Verdict:
     """Which rows look wrong, and the evidence. Printed, it is a few sentences."""
@@ -29,10 +34,11 @@ class Verdict:
     cut: float  # on `scores`, and infinite if none was made
     planted_found: float  # the share of the planted errors that reach the cut
     auroc: float  # the chance that a planted error scores above a row
-    confusions: dict[
-        tuple[int, int], int
-    ]  # rows dropped because one class often has another's label, by (class, label)
+    confusions: dict[tuple[int, int], int]  # dropped rows, by the class that they look like and their label
     spared: list[int]  # classes or groups that were left whole, because little of them would have remained
+    too_rare: list[int]  # labels that were left whole, because they have too few rows to be learnt
+    vouched: int  # rows that scored as wrong, and were kept because their nearest rows have the same label
+    names: Sequence[str] = field(default=(), repr=False)  # of the classes or groups
 
     @property
     def kept(self) -> np.ndarray:
@@ -46,24 +52,43 @@ class Verdict:
         return rows[np.argsort(-self.scores[rows], kind="stable")]
 
     def __str__(self) -> str:
-        told = f"A planted error scores worse than a row of the pool {self.auroc:.0%} of the time."
-        sentences = {
-            "found": [f"{self.wrong.sum():,} of {len(self.wrong):,} rows look wrong ({self.wrong.mean():.1%})."],
-            "none found": ["No rows look wrong, so nothing is dropped.", told],
-            "cannot tell": ["Planted errors cannot be told from the rest, so nothing is dropped.", told],
-        }[self.outcome]
-        if self.outcome == "found" and np.isfinite(self.cut):
-            sentences.append(f"The cut finds {self.planted_found:.0%} of {len(self.planted):,} planted errors.")
-        if self.confusions:
-            sentences.append(f"In {sum(self.confusions.values()):,} of the rows, one class often has another's label.")
-        if self.spared:
-            sentences.append(f"Classes or groups left whole, since most of their rows look wrong: {len(self.spared)}.")
-        return " ".join(sentences)
+        return " ".join([*_finding(self), *_classes(self)])
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #e5295046
+def _finding(verdict: Verdict) -> Iterator[str]:
+    wrong = verdict.wrong
+    yield {
+        "found": f"{wrong.sum():,} of {len(wrong):,} rows look wrong ({wrong.mean():.1%}).",
+        "none found": "No rows look wrong, so nothing is dropped.",
+        "cannot tell": "Wrong rows cannot be told from hard ones, so nothing is dropped.",
+    }[verdict.outcome]
+    if verdict.outcome != "found":
+        yield f"A planted error scores worse than one of your rows {verdict.auroc:.0%} of the time."
+    elif np.isfinite(verdict.cut):
+        yield f"The cut finds {verdict.planted_found:.0%} of {len(verdict.planted):,} planted errors."
+    if verdict.vouched:
+        yield f"Rows that score badly but are kept, since most rows like them have their label: {verdict.vouched:,}."
+    if verdict.outcome == "cannot tell":
+        yield "Some rows may still be wrong, so read the worst."
+
+
+def _classes(verdict: Verdict) -> Iterator[str]:
+    def name(group: int) -> str:
+        return f"`{verdict.names[group] if len(verdict.names) else group}`"
+
+    if pairs := sorted(verdict.confusions.items(), key=lambda pair: -pair[1]):
+        yield (
+            _listed([f"{n:,} rows labelled {name(label)} look like {name(looks)}" for (looks, label), n in pairs]) + "."
+        )
+    if spared := [name(group) for group in verdict.spared]:
+        yield f"Left whole, since over {_MOST_OF_A_GROUP:.0%} of their rows look wrong: {_listed(spared)}."
+    if rare := [name(label) for label in verdict.too_rare]:
+        yield f"Left whole, with too few rows to judge, and perhaps misspelt: {_listed(rare)}."
+
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #4281512b
 _MUST_FIND = 0.6
 _ABOVE_CHANCE = 0.6  # an AUROC
-_TOLD_APART = 0.85  # an AUROC at which errors would have shown, had there been any
+_EVEN_ODDS = np.log(2)  # a label's loss
 
 
 def _above_chance(cut: Cut, rows: int) -> bool:
@@ -82,14 +107,16 @@ def _main_cut(scores: Mapping[str, np.ndarray]) -> Cut:
         really_wrong = 1 - share / max(len(edges) - 1, 1)  # a planted label may put a wrong one right
     else:
         share, really_wrong = wrong_share(own, planted), 1
-    cut = find_cut(own, planted, share)
+    cut = lowered(find_cut(own, planted, share), own, planted)
     if trusted.any():  # they show what right rows look like, even if most of the others are wrong
         cut = replace(cut, auroc=find_cut(scores["score"][trusted], planted, 0).auroc)
     believed = cut.found >= _MUST_FIND * really_wrong and _above_chance(cut, len(planted))
-    return lowered(cut, own, planted) if believed else replace(cut, at=np.inf, found=0.0)
+    at = max(cut.at, _EVEN_ODDS if "planted_label" in scores else -np.inf) if believed else np.inf
+    return replace(cut, at=at, found=float((planted >= at).mean()))
 
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #4281512b
-_OFTEN = 0.15
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #8115e384
+_OFTEN = 0.15  # of the rows with the label
+_LEARNT = 0.1  # of the rows of the class
 
 
 def _confusions(scores: Mapping[str, np.ndarray]) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -111,36 +138,49 @@ def _confusions(scores: Mapping[str, np.ndarray]) -> Iterator[tuple[int, int, np
             continue
         own, theirs = leaning(rows, looks, label), leaning(planted, looks, label)
         cut = find_cut(own, theirs, wrong_share(own, theirs, tail=0.5))
-        if _OFTEN <= cut.wrong_share <= 2 * wrong_share(own, theirs) and _above_chance(cut, min(len(own), len(theirs))):
-            yield looks, label, rows[(own >= cut.at) | (own > 0)]
+        moved = cut.wrong_share * len(rows)
+        often = cut.wrong_share >= _OFTEN and moved >= _LEARNT * (moved + (labels == looks).sum())
+        fades = cut.wrong_share > 2 * wrong_share(own, theirs)
+        if often and not fades and _above_chance(cut, min(len(own), len(theirs))):
+            yield looks, label, rows[((own >= cut.at) | (own > 0)) & (scores["score"][rows] > SURE)]
 
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #8115e384
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #98bf7375
 _MOST_OF_A_GROUP = 0.75
+_HANDFUL = 5
 
 
 def _misunderstood(groups: np.ndarray, suspect: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     witnesses = trusted | ~np.isin(groups, groups[trusted])
     return np.flatnonzero(np.bincount(groups, suspect & witnesses) > _MOST_OF_A_GROUP * np.bincount(groups, witnesses))
 
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #6eff0ed9
+_TOLD_APART = 0.85  # an AUROC at which errors would have shown, had there been any
+_SIZEABLE = 0.02
 
-def judge_rows(scores: Mapping[str, np.ndarray]) -> Verdict:
-    """The verdict on what `score_rows` returned."""
+
+def judge_rows(scores: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> Verdict:
+    """The verdict on what `score_rows` returned. `names` are those of the classes or groups, for its sentences."""
     own, groups, trusted = scores["score"], scores["group"], scores["trusted"]
     cut = _main_cut(scores)
     wrong = own >= cut.at
-    suggested, confused = None, {}
+    suggested, confused, rare = None, {}, np.empty(0, int)
     mistaken = np.zeros_like(wrong)
     if "likeliest" in scores:
         mistaken = scores["likeliest"][:, 0] != groups
         suggested = np.where(mistaken, scores["likeliest"][:, 0], scores["likeliest"][:, 1])
+        rare = np.flatnonzero(np.bincount(groups) <= _HANDFUL)
         for looks, label, rows in _confusions(scores):
-            confused[looks, label] = rows[~wrong[rows]]
+            confused[looks, label] = rows
             wrong[rows] = True
-    spared = np.intersect1d(_misunderstood(groups, wrong | mistaken, trusted), groups[wrong & ~trusted])
+    whole = _misunderstood(groups, wrong | mistaken, trusted)
     wrong &= ~trusted
-    wrong &= ~np.isin(groups, spared)
+    spared = np.setdiff1d(np.intersect1d(whole, groups[wrong]), rare)
+    wrong &= ~np.isin(groups, whole)
+    vouched = wrong & scores.get("vouched", False)
+    wrong &= ~vouched
+    clear = cut.auroc >= _TOLD_APART and cut.wrong_share < _SIZEABLE and not len(spared)
     return Verdict(
-        outcome="found" if wrong.any() else "none found" if cut.auroc >= _TOLD_APART else "cannot tell",
+        outcome="found" if wrong.any() else "none found" if clear else "cannot tell",
         wrong=wrong,
         scores=own,
         planted=scores["planted"][~np.isnan(scores["planted"])],
@@ -150,4 +190,7 @@ def judge_rows(scores: Mapping[str, np.ndarray]) -> Verdict:
         auroc=cut.auroc,
         confusions={pair: int(wrong[rows].sum()) for pair, rows in confused.items() if wrong[rows].any()},
         spared=spared.tolist(),
+        too_rare=np.intersect1d(whole, rare).tolist(),
+        vouched=int(vouched.sum()),
+        names=names,
     )
