@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import re
+import shutil
 import tracemalloc
 from html.parser import HTMLParser
 
@@ -133,6 +134,21 @@ def test_the_report_is_in_order_and_stands_alone_and_text_stays_text(points):
     places = [page.text.index(part) for part in [*parts, "Just kept", "A trial"]]
     assert places == sorted(places) and "The basis" not in page.text
     assert NAMES[1] in page.text and "script" not in page.tags and not page.links
+
+
+@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Debian's chromium-driver")
+def test_the_report_reads_on_a_phone(points):
+    webdriver = pytest.importorskip("selenium.webdriver")
+    options = webdriver.ChromeOptions()
+    for flag in ["headless", "disable-gpu", "disable-component-update", *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        phone = {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+        browser.get(write_report(run_filter(points)).as_uri())
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= 390
+        assert browser.find_element("css selector", "svg text").rect["height"] >= 11
+        assert browser.find_element("css selector", "td:has(.text)").rect["width"] >= 300
 
 
 def test_nothing_is_dropped_from_clean_rows_or_when_nothing_can_be_told(points, tmp_path):

@@ -67,7 +67,7 @@ def _finding(verdict: Verdict) -> Iterator[str]:
     elif np.isfinite(verdict.cut):
         yield f"The cut finds {verdict.planted_found:.0%} of {len(verdict.planted):,} planted errors."
     if verdict.vouched:
-        yield f"Rows that score badly but are kept, since most rows like them have their label: {verdict.vouched:,}."
+        yield f"The filter keeps {verdict.vouched:,} that scored badly, since the nearest rows have the same label."
     if verdict.outcome == "cannot tell":
         yield "Some rows may still be wrong, so read the worst."
 
