@@ -26,8 +26,8 @@ def test_the_answers_and_the_timing_run_with_a_tiny_model(monkeypatch):
     assert len(cleaning.verdicts({"speed": {0: cleaning.run(answers.Speed(rows=4))}})) == 2
 
 
-def committed(folder=""):
-    records = read_study(cleaning, ROOT / "data/cleaning" / folder).records
+def committed():
+    records = read_study(cleaning, ROOT / "data/cleaning").records
     return cleaning.verdicts(records).set_index(["arm", "gate"]), by_rule(records)
 
 
@@ -39,11 +39,15 @@ def test_the_opening_answer_and_the_misses():
     assert (ahead.sum(), len(ahead)) == (5, 6)
     patterned = gates.xs("accuracy at least cleanlab's", level="gate")
     assert (patterned.ours > patterned.bar).tolist() == [True, True]
-    assert gates.met.xs("share of cleanlab's time", level="gate").tolist() == [True] * 10
+    times = gates.ours.xs("share of cleanlab's time", level="gate")
+    assert times.filter(like="images").between(0.29, 0.38).all()
+    assert [times.filter(like=data).mean() for data in ("images", "text")] == pytest.approx([1 / 3, 1 / 4], abs=0.025)
     swapped = ours[ours.arm == "answers-swapped-20"]
     assert (swapped.f1 * (swapped.dropped + 0.2) / 2 / 0.2).min() > 0.5  # recall
     assert gates.predicted[~gates.met].to_dict() == {
+        ("images-clean", "share of cleanlab's time"): True,
         ("images-uniform-40", "F1 above cleanlab's"): True,
+        ("images-uniform-40", "share of cleanlab's time"): True,
         ("text-uniform-5", "F1"): False,
         ("answers-swapped-20", "F1, the goal"): False,
         ("speed", "times as fast as `score`, two passes"): False,
@@ -66,13 +70,7 @@ def test_which_leads_in_accuracy_are_clear():
     arms = ["images-look-alike-30", "text-uniform-40", "text-look-alike-30"]
     leads = [judge(estimate((quality.ours - quality.cleanlab)[arm])) for arm in arms]
     assert leads == ["supported", "supported", "unresolved"]
-
-
-def test_the_planned_runs_on_images_undercounted():
-    gates, table = committed("first-images")
-    assert len(table) == 5 * 3 * 5 and (~gates.met).sum() == 7
-    dropped = table.pivot_table("dropped", "arm", "rule").drop("images-clean")
-    assert (dropped.ours < 0.9 * dropped.oracle).all()
+    assert judge(estimate((quality.cleanlab - quality.ours)["images-uniform-40"])) == "supported"
 
 
 def test_the_manual_quotes_the_records():
@@ -83,3 +81,6 @@ def test_the_manual_quotes_the_records():
             cells = [f"{row.quality[rule]:.1f} ({row.dropped[rule]:.0%})" for rule in ("cleanlab", "ours")]
             assert f"| {row.quality['all rows']:.1f} | {' | '.join(cells)} |" in page
     assert f"an F1 of {means.f1.ours['answers-swapped-20']:.2f}" in page
+    gates, noisiest = committed()[0], means.quality.loc["images-uniform-40"]
+    assert f"met {gates.met.sum()} of the study's {len(gates)} targets" in page
+    assert f"{noisiest.cleanlab:.1f} against {noisiest.ours:.1f}" in page

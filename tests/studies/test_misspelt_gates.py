@@ -29,6 +29,7 @@ STUDIES = [
     "shift",
     "diverse",
     "orphans",
+    "cleaning",
 ]
 
 
