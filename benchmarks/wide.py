@@ -164,7 +164,7 @@ def selecting(rows: int, peer: bool) -> Callable[[], Any]:
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"agreement": rng.random(rows), "class": rng.integers(100, size=rows)})
     if not peer:
-        return partial(select, table, groups=table["class"])
+        return partial(select, table, keep=0.6, groups=table["class"])
 
     def by_pandas() -> np.ndarray:
         ranks = table.groupby("class")["agreement"].rank(method="first", ascending=False, pct=True)

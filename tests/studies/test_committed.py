@@ -6,7 +6,8 @@ import pytest
 from commands import ROOT
 
 from uws_crop.lab.sweeps.study import find_study, read_study
-from uws_crop.studies import proposals, text
+from uws_crop.studies import cleaning, proposals, text
+from uws_crop.studies.cleaning.gates import by_rule
 from uws_crop.studies.crop.prose import Findings
 from uws_crop.studies.crop.published import H2_MISSES, LEAN_KEPT
 from uws_crop.studies.digits import gates as digits
@@ -105,3 +106,14 @@ def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
     real, noise = (scoreboard.lookup(records)(f"confidence.{name}").mean() for name in ("passes", "noise_passes"))
     assert noise >= real and f"admits {real:.0f}% of real directions, and {noise:.0f}% of pure noise's" in README
     assert all("The sixth passes a gate that noise passes too" in page for page in (README, LANDING))
+
+
+def test_the_cleaning_figures():
+    records = survey("cleaning").records
+    gates, means = cleaning.verdicts(records), by_rule(records).groupby(["rule", "arm"])[["f1", "dropped"]].mean()
+    ours, uniform = means.loc["ours"], [arm for arm in records if "uniform" in arm]
+    assert not ours.dropped.filter(like="clean").any()
+    assert (ours.f1[uniform] > means.loc["cleanlab"].f1[uniform]).sum() == len(uniform) - 1 == 5
+    assert f"F1 of {ours.f1[uniform].min():.2f} to {ours.f1[uniform].max():.2f}, above cleanlab's in five of" in README
+    assert f"swapped answers with {ours.f1['answers-swapped-20']:.2f}" in README
+    assert f"met {gates.met.sum()} of its {len(gates)} planned" in README
