@@ -74,6 +74,7 @@ def _final_red(subject: Subject) -> dict[str, Any]:
     partners = PARTNERS // subject.thinning
     roles = mean_cosines(model, 0, LINE, partners, engine).mean(0)
     return _red_leans(subject, partners) | {
+        "lean_in_context": lean_in_context(model, subject.recipe.window, engine, subject.thinning),
         "second_operand_lean": roles[-1, 2],
         "readout_gap": readout_gap(model, engine),
         "eem": exact_match(model, 0, engine, subject.thinning),
@@ -103,11 +104,19 @@ def _context_leans(subject: Subject, count: int = 256) -> dict[str, Any]:
         torch.cat([subject.cosines(part[:, start:]) for part in torch.tensor(rows).split(256)], 1).numpy()
         for start in range(0, CONTEXT, LINE)
     )  # each [slice, context, position]
-    gap = whole[:, tape.labelled(subject.recipe.op)].mean(1) - whole.mean(1)
+    cut = np.concatenate(fragments, -1)
+    own = tape.labelled(subject.recipe.op)
+
+    def margin(cosines: np.ndarray) -> float:
+        return (cosines[:, own].mean(1) - cosines.mean(1)).max(1).mean()
+
     return {
-        "op_margin": float(gap.max(1).mean()),
-        "lean": float(whole[-1, :, 0].mean()),
-        "fragment_lean": float(np.hstack([each[-1] for each in fragments]).mean()),
+        "op_margin": margin(whole),
+        "fragment_margin": np.mean([margin(fragment) for fragment in fragments[:-1]]),
+        "lean": whole[-1, :, 0].mean(),
+        "fragment_lean": cut[-1].mean(),
+        "other_fragment_lean": cut[-1, ~own].mean(),
+        "other_whole_lean": whole[-1, ~own].mean(),
     }
 
 
