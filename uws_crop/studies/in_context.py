@@ -37,7 +37,7 @@ def oracle(view: View) -> Pull:
     return Pull(np.ones(len(view)), pool_from)
 
 # %% ../../nbs/lib/studies/in_context.ipynb #6d032585
-_base = Recipe(grammar="in-context", window=96, newline_mask=True, learning_rate=0.0056, steps=12_000)
+_base = Recipe(grammar="in-context", window=96, newline_mask=True, learning_rate=0.0056, steps=6000)
 seeds = range(3)
 arms = {
     "control": _base.but(anchor=False),
