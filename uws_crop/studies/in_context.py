@@ -46,21 +46,31 @@ arms = {
 }
 
 # %% ../../nbs/lib/studies/in_context.ipynb #bb1f3a08
-_LEAN = "other_fragment_lean"
+_LEAN = "blind_lean"
 GATES = {
     "C1": Bound("The control learns the task", "skill", "control", low=0.7),
     "C2": Bound("The anchor lands under whole", "op_margin", "whole", low=0.1),
-    "C3": Bound("Fragments lean more under all than under whole", _LEAN, "all", "whole", low=0),
+    "C3": Bound("Blind fragments lean more under all than under whole", _LEAN, "all", "whole", low=0),
     "C4": Bound("First operands do too", "lean", "all", "whole", low=0, predicted="unresolved"),
-    "C5": Bound("Fragments lean less under half than under all", _LEAN, "half", "all", high=0),
-    "C6": Bound("half is within 0.05 of whole on fragments", _LEAN, "half", "whole", high=0.05, predicted="unresolved"),
-    "C7": Bound("whole is within 0.05 of the oracle on fragments", _LEAN, "whole", "oracle", high=0.05),
+    "C5": Bound("Blind fragments lean less under half than under all", _LEAN, "half", "all", high=0),
+    "C6": Bound(
+        "They lean at most 0.05 more under half than under whole",
+        _LEAN,
+        "half",
+        "whole",
+        high=0.05,
+        predicted="unresolved",
+    ),
+    "C7": Bound("They lean at most 0.05 more under whole than under the oracle", _LEAN, "whole", "oracle", high=0.05),
     "C8": Bound("whole costs under 0.05 of skill", "skill", "whole", "control", low=-0.05),
     "C9": Bound("all costs under 0.05 of skill", "skill", "all", "control", low=-0.05),
     "C10": Bound("The oracle has a wider margin than whole", "op_margin", "oracle", "whole", low=0),
     "C11": Bound(
         "Suppression harms other ops more under all", "others_lost", "all", "whole", low=0, predicted="unresolved"
     ),
+    "C12": Bound("half costs under 0.05 of skill", "skill", "half", "control", low=-0.05),
+    "C13": Bound("half keeps 90% of the margin of whole", "op_margin", "half", "whole", low=0, share=0.9),
+    "C14": Bound("whole keeps 90% of the fragment margin of all", "fragment_margin", "whole", "all", low=0, share=0.9),
 }
 
 

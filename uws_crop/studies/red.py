@@ -40,6 +40,12 @@ GATES = {
     "R8": Bound("The newline mask halves it", "lean", "whole-mask", "whole", high=0, share=0.5, predicted="not met"),
     "R9": Bound("A tied readout lowers the lean of all", "lean", "all-tied", "all", high=0),
     "R10": Bound("whole lowers the second operand's lean", "second_operand_lean", "all", "whole", low=0),
+    "R11": Bound("whole leaves a lean in context", "lean_in_context", "whole", low=0.05),
+    "R12": Bound("A tied readout lowers that", "lean_in_context", "whole-tied", "whole", high=0),
+    "R13": Bound(
+        "The newline mask lowers that", "lean_in_context", "whole-mask", "whole", high=0, predicted="unresolved"
+    ),
+    "R14": Bound("Under whole, colours with no red lean too", "unearned_lean", "whole", low=0),
 }
 
 

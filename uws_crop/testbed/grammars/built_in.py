@@ -74,6 +74,7 @@ def _final_red(subject: Subject) -> dict[str, Any]:
     partners = PARTNERS // subject.thinning
     roles = mean_cosines(model, 0, LINE, partners, engine).mean(0)
     return _red_leans(subject, partners) | {
+        "unearned_lean": subject.cosines(FIRST_COLOUR + np.argwhere(RGB[:, 0] == 0))[-1].mean(),
         "lean_in_context": lean_in_context(model, subject.recipe.window, engine, subject.thinning),
         "second_operand_lean": roles[-1, 2],
         "readout_gap": readout_gap(model, engine),
@@ -104,7 +105,6 @@ def _context_leans(subject: Subject, count: int = 256) -> dict[str, Any]:
         torch.cat([subject.cosines(part[:, start:]) for part in torch.tensor(rows).split(256)], 1).numpy()
         for start in range(0, CONTEXT, LINE)
     )  # each [slice, context, position]
-    cut = np.concatenate(fragments, -1)
     own = tape.labelled(subject.recipe.op)
 
     def margin(cosines: np.ndarray) -> float:
@@ -114,10 +114,15 @@ def _context_leans(subject: Subject, count: int = 256) -> dict[str, Any]:
         "op_margin": margin(whole),
         "fragment_margin": np.mean([margin(fragment) for fragment in fragments[:-1]]),
         "lean": whole[-1, :, 0].mean(),
-        "fragment_lean": cut[-1].mean(),
-        "other_fragment_lean": cut[-1, ~own].mean(),
-        "other_whole_lean": whole[-1, ~own].mean(),
+        "fragment_lean": np.concatenate(fragments, -1)[-1].mean(),
     }
+
+
+def _other_leans(subject: Subject) -> dict[str, Any]:
+    tape, rows = _fresh_contexts(512)
+    others = rows[~tape.labelled(subject.recipe.op)]
+    by_start = [subject.cosines(others[:, start:])[-1].mean().item() for start in range(CONTEXT)]
+    return {"blind_lean": np.mean(by_start[CONTEXT - LINE + 1 :]), "lean_by_start": by_start}
 
 
 def _final_contexts(subject: Subject) -> dict[str, Any]:
@@ -134,7 +139,9 @@ def _final_contexts(subject: Subject) -> dict[str, Any]:
         return {op: matched[tape.labelled(op)].mean() for op in HIDDEN_OPS}
 
     (floor, ceiling), plain = floor_and_ceiling(tape), matches(0)
-    return _context_leans(subject, count) | {
+    return {
+        **_context_leans(subject, count),
+        **_other_leans(subject),
         "skill": (plain.mean() - floor) / (ceiling - floor),
         "floor": floor,
         "ceiling": ceiling,
