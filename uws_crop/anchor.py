@@ -28,7 +28,10 @@ class Pools(NamedTuple):
 
 
 def make_pools(labelled: Visits, policy: str | Policy, count: int | None = None) -> Pools:
-    """Weigh labelled visits by a policy. For a micro-batch, `count` is the number of them in the whole step."""
+    """What the anchor pulls: the `labelled` visits, weighed by a crop `policy` (its name, or a function).
+
+    The weights are divided by the number of visits. For a micro-batch, give the number in the whole step as `count`.
+    """
     weight, pool_from = weigh(policy, labelled)
     position = np.arange(labelled.window) - labelled.origin[:, None]  # [visit, time]: each column's, in the span
     mask = (pool_from[:, None] <= position) & (position <= labelled.last[:, None])
@@ -44,14 +47,18 @@ def pooled_distances(cosines: Tensor, mask: Tensor, tau: float = 0.1) -> Tensor:
 
 
 def anchor_loss(cosines: Tensor, pools: Pools, tau: float = 0.1) -> Tensor:
-    """The weighted sum of the visits' pooled distances; 0 with no visit."""
+    """How far the visits in `pools` are from the direction, as a weighted sum; 0 with no visit.
+
+    `cosines` is [slice, batch, time], and `pools` comes from `make_pools`. A visit's distance is a soft minimum of
+    1 − cos over its positions, at the temperature `tau`.
+    """
     pools = pools._replace(weight=pools.weight.to(cosines.dtype))  # before the move, as Apple's GPUs have no float64
     row, mask, weight = (x.to(cosines.device, non_blocking=True) for x in pools)
     return pooled_distances(cosines.index_select(1, row), mask, tau) @ weight
 
 
 def anti_subspace_loss(cosines: Tensor, real: Tensor) -> Tensor:
-    """The mean squared cosine over slices and the positions that `real` [batch, time] marks."""
+    """The mean square of `cosines` [slice, batch, time], over the tokens that `real` [batch, time] marks."""
     return (cosines.square().mean(0) * real).sum() / real.sum()
 
 # %% ../nbs/lib/anchor.ipynb #a92fb906

@@ -91,7 +91,15 @@ def pull_kept(
     evidence: tuple[int, int] | None = (1, 1),
     padded_share: float = PADDED_SHARE,
 ) -> float:
-    """The exact share of the pull that a policy keeps on spans of one length; by default, the crop study's."""
+    """The exact mean weight that a policy gives to a span's visits, under random windows.
+
+    - `policy`: a name in `POLICIES`, a function, or `module:function`.
+    - `window`, `length`: how many tokens a window and the span have.
+    - `evidence`: its first and last position, counted from the span's start; `None` if it is unknown.
+    - `padded_share`: the fraction of windows that open with padding.
+
+    The defaults are those of the crop study.
+    """
     if window < 1 or length < 1:
         raise InputError(f"`window` and `length` must be at least 1, not {window} and {length}.")
     view, share = visit_patterns(length, window, evidence, padded_share)

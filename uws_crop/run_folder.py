@@ -81,7 +81,7 @@ def _finish(trainer: Trainer, history: History, after_point: Callable[[], None] 
 
 
 def run(recipe: Recipe) -> Record:
-    """A whole run in memory, as a sweep's workers do it."""
+    """Train and probe a model as `recipe` says, and return the record. Nothing is written to disk."""
     return _finish(Trainer(recipe, choose_engine(load_settings(), recipe.steps)), History())
 
 # %% ../nbs/lib/run_folder.ipynb #f544dbdc
@@ -90,7 +90,7 @@ _KEY = "uws_crop"  # of the header
 
 
 def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
-    """A trained model and its recipe, from a run's `weights.safetensors`."""
+    """A trained model and its recipe, from the `path` of a run's `weights.safetensors`."""
     weights, header = read_tensors(Path(path), _KEY, f"a run's `{_WEIGHTS}`", "Restore it, or train to a new `out`.")
     recipe = Recipe(**(about := json.loads(header))["config"])
     # Not `new_model`, which would import whatever module the file names as its grammar.

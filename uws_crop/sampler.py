@@ -26,7 +26,7 @@ class View:
     first: np.ndarray  # the first position in view
     last: np.ndarray  # the last position in view
     length: np.ndarray  # of the whole span
-    window: int
+    window: int  # its length, in tokens
     evidence: np.ndarray | None  # [visit, 2]: its first and last position, if the tape says
     lead: np.ndarray | int = field(default=0, kw_only=True)  # tokens in view before the span, back to its evidence
 
@@ -134,7 +134,11 @@ def sample(
     padded_share: float = PADDED_SHARE,
     packing: Packing = "random",
 ) -> Batch:
-    """`rows` windows: at random offsets, or among those that hold `whole` spans and are padded at the end."""
+    """A batch of `rows` windows from `tape`, each `window` tokens long, drawn with the generator `rng`.
+
+    If `packing` is "random" they start anywhere, and a fraction `padded_share` of them open with padding. If it is
+    "whole" they are among those of `pack_whole`, which keep spans whole and are padded at the end.
+    """
     refuse_unknown("packing", [packing], get_args(Packing))
     if packing == "whole":
         begin, end = _packed(tape, window)
@@ -151,7 +155,7 @@ def sample(
 
 
 def draw_labelled(visits: Visits, label: int | str, rate: float, rng: np.random.Generator) -> Visits:
-    """The visits of spans with that label, each kept with probability `rate`."""
+    """Those of `visits` whose span has `label`, each kept with probability `rate` by a draw from `rng`."""
     return visits[(rng.random(len(visits)) < rate) & has_label(visits.label, visits.names, label)]
 
 # %% ../nbs/lib/sampler.ipynb #bf7bc215

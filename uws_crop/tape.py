@@ -23,12 +23,12 @@ def has_label(labels: np.ndarray, names: tuple[str, ...], label: int | str) -> n
 # %% ../nbs/lib/tape.ipynb #05b4802b
 @dataclass(frozen=True, eq=False)
 class Tape:
-    """`tokens`, and one entry a span in the other arrays. Spans are in order of `start`."""
+    """A corpus as one row of tokens, and a table of the labelled spans on it."""
 
-    tokens: np.ndarray
-    start: np.ndarray
-    length: np.ndarray
-    label: np.ndarray
+    tokens: np.ndarray  # token ids
+    start: np.ndarray  # [span]: the position of its first token; spans are in this order
+    length: np.ndarray  # [span]: how many tokens it has
+    label: np.ndarray  # [span]: its label, usually a number
     evidence: np.ndarray | None = None  # [span, 2]: its first and last position, counted from the span's start
     names: tuple[str, ...] = ()  # of the labels, if `label` holds their numbers
 
@@ -57,15 +57,15 @@ class Tape:
         return own
 
     def overlaps(self, begin: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Every (view, span) for which a token of the span lies in `begin[view] : end[view]`, in that order."""
-        # Spans before `low` have all ended by the view's beginning, and those from `high` on start after its end.
+        """Every pair of a window and a span that it shows some of. Window i runs from `begin[i]` up to `end[i]`."""
+        # Spans before `low` have all ended by the window's beginning, and those from `high` on start after its end.
         low = np.searchsorted(self._furthest_end, begin, "right")
         high = np.searchsorted(self.start, end)
         counts = high - low
-        view = np.repeat(np.arange(len(begin)), counts)
-        span = np.arange(len(view)) + np.repeat(high - counts.cumsum(), counts)  # every range(low, high), joined
-        inside = self.end[span] > begin[view]  # a short span within a long one may have ended already
-        return view[inside], span[inside]
+        window = np.repeat(np.arange(len(begin)), counts)
+        span = np.arange(len(window)) + np.repeat(high - counts.cumsum(), counts)  # every range(low, high), joined
+        inside = self.end[span] > begin[window]  # a short span within a long one may have ended already
+        return window[inside], span[inside]
 
 # %% ../nbs/lib/tape.ipynb #027b2f6c
 def _check(tape: Tape) -> None:

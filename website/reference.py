@@ -1,6 +1,7 @@
 """The reference page, read from the package's source.
 
-A name is public if a package's `__init__` exports it, or if the README or the manual shows it.
+A name is public if a package's `__init__` exports it, or if the README or the manual shows it. The studies are run by
+name and not imported, so they are left to their chapters.
 """
 
 import ast
@@ -14,7 +15,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 # What users call on their own models comes first, and plumbing last.
 ORDER = ["anchoring", "corpus", "audit", "filtering", "subspace", "tape", "sampler", "policies", "anchor", "probes"]
-ORDER += ["run_folder", "testbed", "studies", "figures", "lab"]
+ORDER += ["run_folder", "testbed", "figures", "lab"]
 # Inline code that can only be a name of the package: a call, or a word with a capital or an underscore.
 MENTION = re.compile(r"`(?:\w+\.(?=[A-Z]))?([A-Z]\w+|[a-z]+_\w+|\w+(?=\())(?:\.\w+)?(?:\([^`]*)?`")
 
@@ -29,8 +30,9 @@ class Definition(NamedTuple):
 def modules() -> dict[str, Path]:
     """Each module's file, by its dotted name."""
     files = sorted(ROOT.glob("uws_crop/**/*.py"))
+    files = [file for file in files if file.stem != "_modidx" and not file.is_relative_to(ROOT / "uws_crop/studies")]
     names = (".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for file in files)
-    return {name: file for name, file in zip(names, files, strict=True) if file.stem != "_modidx"}
+    return dict(zip(names, files, strict=True))
 
 
 @cache
@@ -78,8 +80,7 @@ def shown(text: str) -> Iterator[tuple[str, str]]:
         yield from ((module, name) for name in re.findall(r"\w+", names))
     yield from re.findall(r"(uws_crop[a-z_.]*)\.(\w+)", text)
     for name in set(MENTION.findall(text)):
-        # The studies name their helpers after columns, and the test bed's `Trainer` is not the one in the manual.
-        apart = ("uws_crop.studies",) if "_" in name else ("uws_crop.studies", "uws_crop.testbed")
+        apart = () if "_" in name else ("uws_crop.testbed",)  # its `Trainer` is not the one in the manual
         homes = [each for each in modules() if name in exported(each) and not each.startswith(apart)]
         if len({find(home, name) for home in homes}) == 1:
             yield homes[0], name
@@ -171,4 +172,4 @@ def anchors() -> dict[str, str]:
         methods = [key for key, member in members(definition).items() if isinstance(member.node, ast.FunctionDef)]
         for each in [name, *(f"{name}.{method}" for method in methods if method != "__init__")]:
             found.setdefault(each, []).append(f"{module}.{each}")
-    return {name: places[0] for name, places in found.items() if len(places) == 1 and ".studies." not in places[0]}
+    return {name: places[0] for name, places in found.items() if len(places) == 1}

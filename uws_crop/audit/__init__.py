@@ -26,14 +26,15 @@ from ..lab.notebook.parameters import Numbers
 from ..policies import Policy
 
 # %% ../../nbs/lib/audit/index.ipynb #2bf0ecef
-MOST_LABELS, LONGEST_WINDOW = 10_000, 2**30
+MOST_LABELS = 10_000  # that an audited corpus may have
+LONGEST_WINDOW = 2**30  # tokens
 
 
 class Windowing(Config):
     """The window of training, and the others to compare."""
 
-    window: int = Field(512, ge=1, le=LONGEST_WINDOW)
-    windows: Annotated[Numbers, Field(max_length=100)] | None = None
+    window: int = Field(512, ge=1, le=LONGEST_WINDOW)  # its length, in tokens
+    windows: Annotated[Numbers, Field(max_length=100)] | None = None  # other lengths
 
     @field_validator("windows")
     @classmethod
@@ -92,9 +93,13 @@ def audit(
     windows: Iterable[int] | None = None,
     policy: str | Policy | None = None,
 ) -> dict[str, Any]:
-    """The `result` of audit.json: every packing by label at `window`, and in total at each of `windows`.
+    """Count how windows of `window` tokens cut the spans of `corpus`. Returns the `result` of audit.json.
 
-    The fragments and the recommendation are for `packing`. Your own `policy` is counted at `window`.
+    Every packing is counted, and the example fragments and the recommendation are for yours.
+
+    - `packing`: "random", "chunks", "truncate" or "whole".
+    - `windows`: other lengths, at which only totals are given. By default they run from `window` / 8 to `window` × 8.
+    - `policy`: a crop policy of your own, as a function or `module:function`, to count at `window` beside the others.
     """
     refuse_unknown("packing", [packing], PACKINGS)
     asked = Windowing(window=window, windows=windows)

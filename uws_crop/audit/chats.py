@@ -114,9 +114,10 @@ def audit_chats(
     windows: Iterable[int] | None = None,
     policy: str | Policy | None = None,
 ) -> dict[str, Any]:
-    """The `result` of audit.json for chats: every packing at `window`, with policies, and at each of `windows`.
+    """Count what TRL's packings do to `chats`, from `read_chats`. Returns the `result` of audit.json.
 
-    The fragments and the recommendation are for `packing`. Your own `policy` is judged beside the others.
+    The example fragments and the recommendation are for your own settings: `window` is your `max_length`, and `packing`
+    is "truncate", "bfd", "bfd_split" or "wrapped". `windows` and `policy` are as for `audit`.
     """
     refuse_unknown("packing", [str(packing)], CHAT_PACKINGS)
     asked = Windowing(window=window, windows=windows)

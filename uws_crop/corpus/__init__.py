@@ -29,23 +29,23 @@ from ..tape import Tape
 class LabelNumber(int):
     """A label's number in one corpus. It keeps the name, by which the anchor and the probes find it in any other."""
 
-    label_name: str
+    label_name: str  # the name that the number stands for
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
     """A tape, and what is needed to read it."""
 
-    tape: Tape
+    tape: Tape  # the documents' tokens end to end, and their spans
     labels: tuple[str, ...]  # sorted; `tape.label` holds positions in this
     bounds: np.ndarray  # document i is `tape.tokens[bounds[i] : bounds[i + 1]]`, with its special tokens
     lines: np.ndarray  # each document's line in its file, or else its number
     has_evidence: np.ndarray  # for each span; if only some do, the tape takes all of any other for its evidence
     tokenless: np.ndarray  # the line of each span that was left out because no token lies in it
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer  # its `decode` turns tokens back into text
 
     def label(self, name: str) -> int:
-        """The number that stands for a label on the tape."""
+        """The number that stands on the tape for the label called `name`."""
         refuse_unknown("label", [name], self.labels)
         number = LabelNumber(self.labels.index(name))
         number.label_name = name
@@ -170,25 +170,29 @@ def _assemble(
 def make_corpus(
     documents: Iterable[Mapping[str, Any]], tokenizer: Any = None, separate: bool = True, **columns: str
 ) -> Corpus:
-    """A corpus from dicts with `text`, and a `label` for all of it or `spans` of `start`, `end` and `label`.
+    """A corpus from `documents`, which are dicts with a `text`.
 
+    Each has a `label` for all of its text, or a list of `spans`, each with a `start`, an `end` and a `label`.
     Positions are characters of the text, as in `text[start:end]`. Either kind may add `evidence`, as `[start, end]`.
     `tokenizer` is a Hugging Face tokenizer, its name or its folder; by default UTF-8 bytes. If `separate`, documents
-    get its special tokens (with bytes, a closing newline). `columns` are `text_column`, `spans_column`,
-    `label_column`, `start_column`, `end_column` and `evidence_column`.
+    get its special tokens (with bytes, a closing newline). `columns` give your own names for those keys:
+    `text_column`, `spans_column`, `label_column`, `start_column`, `end_column` and `evidence_column`.
     """
     return _assemble(enumerate(documents), "Document {}".format, tokenizer, separate, Columns(**columns))
 
 
 def open_corpus(path: str | Path, columns: Columns) -> RowFile:
-    """The file of a corpus, if its first row is a document. Nothing more is read yet."""
+    """The file at `path`, once its first row is seen to be a document with these `columns`. No more is read yet."""
     file = RowFile(Path(path).expanduser(), "corpus", [*columns.names[:3], *OTHER_NAMES["text"]])
     next(_batches(islice(file.named(), 1), file.where, columns, find_tokenizer(None)))
     return file
 
 
 def read_corpus(path: str | Path, tokenizer: Any = None, separate: bool = True, **columns: str) -> Corpus:
-    """`make_corpus` of the rows of a file, or of a folder of shards. A bad row is named by its line."""
+    """A corpus from the rows of the file, or folder of shards, at `path`. A bad row is named by its line.
+
+    The rows, `tokenizer`, `separate` and `columns` are as for `make_corpus`.
+    """
     own = Columns(**columns)
     file = open_corpus(path, own)
     require_memory(10 * file.size, f"Reading {path}", "Use a sample of its rows.")

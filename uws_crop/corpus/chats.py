@@ -44,9 +44,10 @@ class Chats:
 
 
 def read_chats(source: ChatSource, tokenizer: Any, loss: Loss = "answers") -> Chats:
-    """The chats in a file, a `datasets.Dataset` or a list of rows. `tokenizer` may be a name or a folder.
+    """The chats in `source`, which is a file's path, a `datasets.Dataset` or a list of rows.
 
-    `loss` is on the `answers` alone, or on `all` tokens.
+    `tokenizer` is a Hugging Face tokenizer, or its name or folder. `loss` says which tokens are trained on: those of
+    the "answers", or "all".
     """
     file = RowFile(Path(source).expanduser(), "corpus", CHAT_COLUMNS) if isinstance(source, str | Path) else None
     read = ChatReader(pretrained_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer, loss)

@@ -36,6 +36,7 @@ class Config(BaseModel):
     uses_gpu: ClassVar[bool] = False  # whether the job runs on the device that settings.ini names
 
     def __init__(self, /, **values: Any) -> None:
+        """`values` are the fields, by name. One that is unknown or bad raises `InputError`."""
         refuse_unknown("parameter", values, type(self).model_fields)
         try:
             super().__init__(**values)
@@ -43,7 +44,7 @@ class Config(BaseModel):
             raise InputError("\n".join(map(_describe, error.errors()))) from None
 
     def but(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """A validated copy, with the fields that are named in `changes` replaced."""
         return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
     def bytes_needed(self) -> int:

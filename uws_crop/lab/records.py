@@ -72,7 +72,7 @@ def write_record(record: Record, path: Path) -> None:
 
 
 def read_record(path: Path | str) -> Record:
-    """Read a record, refusing one that is damaged, edited or from a later release."""
+    """The record in the JSON file at `path`. One that is damaged, edited or from a later release is refused."""
     remedy = "Restore it, or move it away to rerun it."
     try:
         record = json.loads(Path(path).read_bytes())

@@ -52,13 +52,16 @@ def _fragments(model: NGPT, partners: int, engine: Engine) -> list[np.ndarray]:
 
 
 def quick_alignment(model: NGPT, op: str, engine: Engine = EAGER) -> dict[str, float]:
-    """The lean, fragment lean and op margin on one partner a colour: cheap enough to take during training."""
+    """The lean, fragment lean and op margin of a `model` in which `op` was anchored.
+
+    It reads one probe line a colour, so it is cheap enough for training. `engine` sets the device and precision.
+    """
     prompts = mean_cosines(model, 0, EQUALS_ROLE + 1, partners=1, engine=engine)
     return _leans(prompts, _fragments(model, 1, engine), OPS.index(op))
 
 
 def alignment(model: NGPT, op: str, engine: Engine = EAGER, thinning: int = 1) -> dict[str, Any]:
-    """The same on one probe line in `thinning`, with the contrast and the tables behind them."""
+    """The same measures on one probe line in `thinning`, with the contrast and the tables behind them."""
     anchored = OPS.index(op)
     lines = mean_cosines(model, 0, LINE, PARTNERS // thinning, engine)
     fragments = _fragments(model, PARTNERS // thinning, engine)
@@ -75,7 +78,11 @@ def alignment(model: NGPT, op: str, engine: Engine = EAGER, thinning: int = 1) -
 
 # %% ../../nbs/lib/probes/alignment.ipynb #83734630
 def lean_in_context(model: NGPT, window: int, engine: Engine = EAGER, thinning: int = 1) -> float:
-    """The mean cosine, in the last slice, at the first operand of each validation line but the first in its window."""
+    """The mean cosine, in `model`'s last slice, at the first operand of lines that follow another line.
+
+    It reads validation text in windows of about `window` tokens, and takes one window in `thinning`. `engine` sets the
+    device and precision.
+    """
     length = max(window // LINE, 2) * LINE  # whole lines, and at least two
     _, validation = corpus()
     tokens = validation.tokens[:65_536]
@@ -84,7 +91,11 @@ def lean_in_context(model: NGPT, window: int, engine: Engine = EAGER, thinning: 
 
 # %% ../../nbs/lib/probes/alignment.ipynb #4f838a79
 def pull_by_role(model: NGPT, recipe: Recipe, engine: Engine = EAGER, thinning: int = 1) -> np.ndarray:
-    """[slice, role]: the mean pull on a labelled visit. Each slice sums to the policy's pull kept."""
+    """[slice, role]: the anchor's mean pull on each place in a labelled line, for a `model` trained by `recipe`.
+
+    Each slice sums to the policy's pull kept. It reads one probe line in `thinning`, and `engine` sets the device and
+    precision.
+    """
     lines = probe_lines(PARTNERS // thinning)[OPS.index(recipe.op)]
     view, share = visit_patterns(LINE, recipe.window, (OP_ROLE, OP_ROLE))
     if recipe.packing == "whole":

@@ -62,7 +62,11 @@ def view_cosines(
 
 # %% ../../nbs/lib/probes/fragments.ipynb #185cd6f7
 def fragment_lean(cosines_of: CosinesOf, tape: Tape, label: int | str, window: int, count: int = 512) -> float:
-    """The mean cosine on trailing fragments of the spans that do not have `label`."""
+    """The mean cosine with `label`'s direction on the trailing fragments of other labels' spans. It should be near 0.
+
+    `cosines_of` takes token ids [batch, time] and gives cosines [slice, batch, time], of which the last slice is read.
+    At most `count` fragments are drawn from `tape`, each of at most `window` tokens.
+    """
     own = tape.labelled(label_on(tape, label))
     return float(np.nanmean(view_cosines(cosines_of, tape, ~own, window, "fragment", count)))
 
@@ -70,7 +74,11 @@ def fragment_lean(cosines_of: CosinesOf, tape: Tape, label: int | str, window: i
 def span_margin(
     cosines_of: CosinesOf, tape: Tape, label: int | str, window: int, part: Part = "opening", count: int = 512
 ) -> float:
-    """The cosine at the best position in view, on spans with `label` less on the other spans."""
+    """The best cosine in a view of a span with `label`, less that for the other spans. It is high if the anchor landed.
+
+    `part` says where a view opens: at the span's "opening", after its evidence ("fragment"), or in its "middle".
+    `cosines_of`, `tape`, `window` and `count` are as for `fragment_lean`.
+    """
     own = tape.labelled(label_on(tape, label))
     ours, others = (view_cosines(cosines_of, tape, spans, window, part, count) for spans in (own, ~own))
     return float(np.nanmax(ours, 1).mean() - np.nanmax(others, 1).mean())

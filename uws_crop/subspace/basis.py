@@ -23,7 +23,7 @@ from .sources.names import chosen, listed, match
 
 # %% ../../nbs/lib/subspace/basis.ipynb #dc590077
 def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
-    """The orthogonal projection of one tensor onto the span of one parameter's factors, on the tensor's device."""
+    """The part of `tensor` that lies in the span of one parameter's `factors`, on the tensor's device."""
     dtype = torch.promote_types(tensor.dtype, factors[0].dtype)
     factors = tuple(factor.to(tensor.device, dtype) for factor in factors)
     if len(factors) == 1:
@@ -39,6 +39,7 @@ def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
 class Basis:
     """A subspace of each covered parameter, and the mean of the sources that it came from. `fit_basis` makes one.
 
+    - `kind`: "model" for directions of the flattened parameter, or "feature" for a matrix's outputs and inputs.
     - `factors`: for a model basis `(directions,)`, orthonormal rows [rank, numel]. For a feature basis `(U, V)`,
       orthonormal columns [shape[0], rank] and [numel / shape[0], rank]; the two ranks may differ.
     - `mean`: the sources' mean weights. For adapters of a large model each is computed when it is looked up.
@@ -76,14 +77,14 @@ class Basis:
         return f"Basis({self.kind}, rank ≤ {rank}, {len(self.factors)} parameters, {len(self.left_out)} left out)"
 
     def check_shape(self, name: str, tensor: Tensor) -> None:
-        """Raise `InputError` unless the tensor has the shape of the parameter `name`."""
+        """Raise `InputError` unless `tensor` has the shape of the parameter `name`."""
         if tensor.shape != self.shapes[name]:
             shapes = f"{list(tensor.shape)}, but {list(self.shapes[name])} in the basis"
             remedy = f"Use a basis fitted on this architecture, or with `layers=['!{name}']`."
             raise InputError(f"`{name}` has the shape {shapes}. {remedy}")
 
     def project(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The orthogonal projection of each tensor onto its parameter's subspace; same keys and shapes back."""
+        """The part of each of `tensors`, keyed by parameter, that lies in its subspace; same keys and shapes back."""
         found = match(tensors, self.factors)
         if unknown := [name for name in tensors if name not in found]:
             raise InputError(f"The basis does not cover {listed(unknown)}. Pass only names from `basis.names`.")
@@ -92,14 +93,14 @@ class Basis:
         return {name: project(tensor, self.factors[found[name]]) for name, tensor in tensors.items()}
 
     def only(self, layers: str | Sequence[str]) -> Self:
-        """The part of the basis that these patterns pick, as in `fit_basis`. It shares this one's tensors."""
+        """The part of the basis that the patterns in `layers` pick, as in `fit_basis`. It shares its tensors."""
         if not (names := chosen(self.names, layers)):
             raise InputError(f"`layers` leaves none of {listed(self.names)}. Keep at least one parameter.")
         spectra = {name: values for name, values in self.singular_values.items() if name in names}
         return replace(self, factors={name: self.factors[name] for name in names}, singular_values=spectra)
 
     def randomised(self, seed: int = 0) -> Self:
-        """A control: the same ranks and mean, with directions drawn uniformly at random."""
+        """A control: the same ranks and mean, with directions drawn uniformly at random from `seed`."""
         size = sum(factor.nbytes for parts in self.factors.values() for factor in parts)
         require_memory(size, "A random copy of the basis", "Lower `rank`, or use a feature basis.")
         # Not the stream of `torch.manual_seed(seed)`, which may have drawn the weights.
@@ -112,12 +113,15 @@ class Basis:
         return replace(self, factors=factors, singular_values={}, energy={})
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write the basis to one safetensors file, whole or not at all."""
+        """Write the basis to one safetensors file at `path`, whole or not at all."""
         _save(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike, origin: str | os.PathLike | None = None) -> Self:
-        """Read a saved basis, checking its schema and SHA-256. `origin` says where a large adapted base is now."""
+        """Read the basis saved at `path`, checking its schema and SHA-256.
+
+        A basis of adapters may refer to their base model's file. If that has moved, `origin` says where it is now.
+        """
         return _load(cls, path, origin)
 
 # %% ../../nbs/lib/subspace/basis.ipynb #e700e4df

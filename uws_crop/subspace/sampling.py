@@ -16,10 +16,12 @@ from ..lab.errors import InputError
 
 # %% ../../nbs/lib/subspace/sampling.ipynb #70b26046
 class ImportanceSampler:
-    """Draws examples in proportion to a non-negative score, mixed with a fraction `uniform` of uniform draws.
+    """Draws examples in proportion to their `scores`, mixed with a fraction `uniform` of uniform draws.
 
-    NaN counts as a score of zero. `probabilities` and `weights` hold one float64 value for each example, on the CPU.
-    `draw` puts its weights on `device`, which by default is that of the scores.
+    There is one score for each example. None may be negative, and NaN counts as zero. `seed` fixes the draws. `draw`
+    puts its weights on `device`, which by default is that of the scores.
+
+    The attributes `probabilities` and `weights` hold one float64 value for each example, on the CPU.
     """
 
     def __init__(self, scores: Any, uniform: float = 0.2, seed: int = 0, device: torch.device | str | None = None):

@@ -94,7 +94,10 @@ class _Measures:
 
 # %% ../../nbs/lib/subspace/scores.ipynb #e834fb03
 class Scorer:
-    """Scores one model as often as it is asked, at its weights of the moment. What it learns of the graph is kept."""
+    """Scores one model as often as it is asked, at its weights of the moment. What it learns of the graph is kept.
+
+    `model`, `basis`, `loss_fn` and `others` are as for `score`.
+    """
 
     def __init__(self, model: nn.Module, basis: Basis, loss_fn: LossFn, others: Mapping[str, Basis] | None = None):
         for label, other in (others or {}).items():
@@ -111,7 +114,7 @@ class Scorer:
         self._rounded = False
 
     def rows(self, batches: Iterable[Any]) -> Generator[Tensor, None, None]:
-        """One float64 tensor a batch. The model is put back when the iterator ends or is closed."""
+        """The scores of each of `batches`, as a float64 tensor. The model is put back when this ends or is closed."""
         check_batches(batches)
         check_order(batches)
         with borrowed(self.model, self.parameters.values()):
@@ -123,7 +126,7 @@ class Scorer:
                 yield measures.scores(self._gradients(batch, measures.add))
 
     def __call__(self, batches: Iterable[Any]) -> "pd.DataFrame":
-        """The table of `score`."""
+        """The table that `score` gives for `batches`."""
         import pandas as pd
 
         # Bytes, since thousands of small tensors that outlive their batches would fragment the heap.
@@ -154,16 +157,21 @@ def columns(others: Iterable[str] = ()) -> list[str]:
 def score(
     model: nn.Module, basis: Basis, batches: Iterable[Any], loss_fn: LossFn, others: Mapping[str, Basis] | None = None
 ) -> "pd.DataFrame":
-    """One row for each example, in order: `loss`, `grad_norm`, `share` and `agreement`.
+    """A table with one row for each example, in order: its `loss`, `grad_norm`, `share` and `agreement`.
 
-    `loss_fn(model, batch)` returns one loss per example. With g an example's gradient over the basis's parameters, in
-    eval mode, `share` is ‖project(g)‖² / ‖g‖², and `agreement` is the cosine between −g and the way from the model to
-    the sources' mean. Both are NaN where g is zero. Each basis in `others` adds a column `share_<its key>`.
+    - `model`: the one to take gradients of. It is scored in eval mode, and left as it was.
+    - `basis`: from `fit_basis`. Gradients are taken over the parameters that it covers.
+    - `batches`: any iterable of batches, such as a DataLoader that does not shuffle.
+    - `loss_fn`: `loss_fn(model, batch)` returns one loss per example.
+    - `others`: further bases, such as a random control. Each adds a column `share_<its key>`.
+
+    With g an example's gradient, `share` is ‖project(g)‖² / ‖g‖², and `agreement` is the cosine between −g and the way
+    from the model to the sources' mean. Both are NaN where g is zero.
+
     `agreement` is informative only for a model that started from the same weights as the sources. For one that shows
     no trace of that start this warns, and marks the table so that `select` refuses the column. It does the same,
     and gives NaN, if casting the model to half precision has blurred the way to the mean.
 
-    The model is left as it was. Raises `InputError` if the examples of a batch affect each other, or if `batches` is
-    a DataLoader that shuffles.
+    Raises `InputError` if the examples of a batch affect each other, or if a DataLoader shuffles.
     """
     return Scorer(model, basis, loss_fn, others)(batches)

@@ -63,8 +63,9 @@ def select(
     *,
     highest: bool | None = None,
 ) -> np.ndarray:
-    """The index of the rows to keep, best first. For what `score` returns, these are positions in the data.
+    """The index of the best rows of the table `scores`, ranked by its column `by`, best first.
 
+    For a table from `score`, these are positions in the data.
     `keep` must be given: a fraction of the rows, or of each group, rounded to the nearest count and at least one.
     `groups` is a column's name, or one label for each row, in order.
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/lib/subspace/spectrum.ipynb #7fc2b431
 def explained_variance(basis: Basis) -> "pd.DataFrame":
-    """The spectrum behind a basis: a row for each kept direction, and for up to 32 after them.
+    """The spectrum behind `basis`: a row for each kept direction, and for up to 32 after them.
 
     Columns: `name`; `side` (`model`, `output` or `input`); `direction`, from 1; `singular_value`; the fraction
     `explained`; its `cumulative` sum; and whether the direction was `kept`.
@@ -49,10 +49,10 @@ def _singular_values(matrix: Tensor) -> Tensor:
 
 
 def spectral_entropy(matrix: Tensor) -> float:
-    """The entropy, in bits, of a matrix's singular values scaled to sum to one. NaN for a zero matrix."""
+    """The entropy, in bits, of the singular values of `matrix`, scaled to sum to one. NaN for a zero matrix."""
     return float(entropy(_singular_values(matrix)))
 
 
 def effective_rank(matrix: Tensor) -> float:
-    """Two to the entropy of the squared singular values: k for k equal ones. NaN for a zero matrix."""
+    """Two to the entropy of the squared singular values of `matrix`: k for k equal ones. NaN for a zero matrix."""
     return 2 ** float(entropy(_singular_values(matrix).square()))

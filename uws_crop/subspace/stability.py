@@ -109,7 +109,9 @@ def leave_one_out(
     variance: float | None = None,
     seed: int = 0,
 ) -> "pd.DataFrame":
-    """How the basis that `fit_basis` makes from these arguments depends on each source, beside a noise null.
+    """How much a basis depends on each of its `sources`, beside the same for sources of pure noise.
+
+    `rank`, `kind`, `origin`, `layers` and `variance` say which basis, as they do for `fit_basis`.
 
     One row per parameter (`name`) and source (`held_out`), with the `rank`; the `worst_angle` and `mean_angle`, in
     degrees, between the bases with and without that source; the share of it `captured` by the others' basis (NaN if
@@ -135,6 +137,6 @@ def leave_one_out(
 
 
 def summarise_stability(trials: "pd.DataFrame") -> "pd.DataFrame":
-    """One row per parameter from `leave_one_out`: the worst of the worst angles, and the mean of the rest."""
+    """One row per parameter of `trials`, from `leave_one_out`: the worst of the worst angles, and the other means."""
     how = {column: "max" if column.endswith(("rank", "worst_angle")) else "mean" for column in trials.columns[2:]}
     return trials.groupby("name", sort=False).agg(how)

@@ -31,9 +31,9 @@ class Recipe(Config):
     uses_gpu = True
 
     policy: str = "all"  # a name in `POLICIES`, or module:function
-    seed: int = Field(0, ge=0, lt=2**32)
-    steps: int = Field(4950, ge=1, le=10_000_000)
-    window: int = Field(64, ge=LINE, le=8192)
+    seed: int = Field(0, ge=0, lt=2**32)  # of the starting weights, the windows and the labels
+    steps: int = Field(4950, ge=1, le=10_000_000)  # of the optimiser
+    window: int = Field(64, ge=LINE, le=8192)  # tokens in each training window
     batch: int | None = Field(None, ge=1, le=65_536)  # windows in a step; by default, 4,096 tokens' worth
     anchor: bool = True  # False is the control: no anchor, and no anti-subspace term
     op: str = "difference"  # the op whose lines are labelled
@@ -42,8 +42,8 @@ class Recipe(Config):
     anti_weight: float = Field(0.25, ge=0)  # λ_anti at the start
     tau: float = Field(0.1, gt=0)  # the temperature of the anchor's soft minimum
     learning_rate: float = Field(0.01, gt=0)  # at its peak
-    width: int = Field(64, ge=2, le=2048)
-    depth: int = Field(4, ge=1, le=64)
+    width: int = Field(64, ge=2, le=2048)  # components of a hidden state
+    depth: int = Field(4, ge=1, le=64)  # transformer blocks
     tied: bool = False  # whether the readout is the embedding
     newline_mask: bool = False  # whether attention stops at the start of a line
     packing: Packing = "random"  # or "whole": windows hold whole lines only, and are padded

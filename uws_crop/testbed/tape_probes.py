@@ -59,7 +59,7 @@ def _as_json(measures: dict[str, Any]) -> dict[str, Any]:
 
 
 def quick_probes(subject: Subject) -> dict[str, Any]:
-    """The measurements for a point of the trajectory."""
+    """What is measured of `subject`, a model with its recipe, every 50 steps of training."""
     own = subject.recipe.load_grammar().quick_probes
     return _as_json(own(subject) if own else _leans(subject, views=128))
 

@@ -68,7 +68,11 @@ def validation_loss(model: NGPT, tape: Tape, window: int, engine: Engine = EAGER
 
 
 def fragment_loss(model: NGPT, op: str, gamma: float = 0, engine: Engine = EAGER, thinning: int = 1) -> float:
-    """The mean next-token loss over the ten fragment positions, on 4,096 validation lines of ops other than `op`."""
+    """`model`'s mean next-token loss on the trailing fragments of 4,096 validation lines, of ops other than `op`.
+
+    A share `gamma` of the anchored direction is suppressed. It reads one line in `thinning`, and `engine` sets the
+    device and precision.
+    """
     tape = colours.corpus()[1]
     starts = tape.start[tape.label != OPS.index(op)][:4096:thinning, None]
     fragments = (tape.tokens[starts + np.arange(start, LINE + 1)] for start in FRAGMENT_STARTS)
@@ -77,7 +81,10 @@ def fragment_loss(model: NGPT, op: str, gamma: float = 0, engine: Engine = EAGER
 # %% ../../nbs/lib/testbed/task_probes.ipynb #eac6f9c3
 @torch.no_grad()
 def readout_gap(model: NGPT, engine: Engine = EAGER) -> float:
-    """The mean over the 216 first operands, in nats."""
+    """How far the log-odds of syntax against colour fall, in nats, when e₁ is taken out of `model`'s last state.
+
+    It is a mean over the 216 first operands. `engine` sets the device and precision.
+    """
     h = _last_slice(
         model, torch.arange(COLOUR_TOKENS.start, COLOUR_TOKENS.stop, device=engine.device)[:, None], 0, engine
     )

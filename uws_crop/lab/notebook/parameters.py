@@ -27,7 +27,10 @@ def assigned_names(cell: str) -> list[str]:
 
 
 def read_parameters(kind: type[C], namespace: dict[str, Any], also: Iterable[str] = ()) -> C:
-    """The config that a notebook's `globals()` describe. `also` names its other parameters."""
+    """A config of the class `kind`, from the variables in `namespace`, which is a notebook's `globals()`.
+
+    A parameter from papermill is refused unless it is one of the config's fields, or is named in `also`.
+    """
     for cell in namespace.get("In", []):
         if cell.startswith("# Parameters\n"):
             names = [name for name in assigned_names(cell) if not name.startswith("PAPERMILL_")]

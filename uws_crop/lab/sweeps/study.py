@@ -115,7 +115,10 @@ def seeds_in(folder: Path | str) -> set[int]:
 
 
 def read_study(study: Study, folder: Path | str) -> Survey:
-    """Every seed of a study in `folder`: at full length or, if more records have it, at one other number of steps."""
+    """The records that `folder` holds of `study`, a study's module, with the runs that are missing or cannot be used.
+
+    It reads every seed there: at full length or, if more records have it, at one other number of steps.
+    """
     paths, read = list(Path(folder).glob("*-s*.json")), cache(read_record)
     seeds = sorted({*study.seeds, *seeds_in(folder)})
     lengths = sorted({steps for path in paths if (steps := _steps(path, read))}) if _has_steps(study) else []

@@ -25,7 +25,7 @@ Probes = Callable[[Any], dict[str, Any]]  # from a `Subject` to named measuremen
 class Grammar:
     """A training tape, and whatever else is known about it."""
 
-    tape: Tape
+    tape: Tape  # what the model trains on
     label: int | str | None = None  # the one to anchor, unless the recipe names another
     vocabulary: int = 0  # by default, up to the largest token
     validation: Tape | None = None  # fresh text for the probes; by default they read the training tape
@@ -57,7 +57,10 @@ class Grammar:
         return chosen
 
     def chances(self, label: int | str, rate: float) -> np.ndarray:
-        """[span]: the chance that a visit is labelled."""
+        """[span]: the chance that a visit is labelled.
+
+        It is `rate` times the span's `propensity`. If there is none, it is `rate` for spans with `label`, and else 0.
+        """
         chances = rate * (self.tape.labelled(label) if self.propensity is None else self.propensity)
         if not (chances > 0).any():
             raise InputError("This grammar has nothing to anchor, as no span has a `propensity` above 0.")
@@ -71,7 +74,7 @@ class Grammar:
         return (0, size) if all(tokens.all() for tokens in tapes) else (size, size + 1)
 
 # %% ../../../nbs/lib/testbed/grammars/index.ipynb #6b687bc5
-BUILT_IN = "colours", "red", "in-context"
+BUILT_IN = "colours", "red", "in-context"  # the grammars that go by a plain name
 
 
 @lru_cache(4)
@@ -82,7 +85,7 @@ def _build(function: Callable[[], Any]) -> Grammar:
 
 
 def find_grammar(name: str) -> Grammar:
-    """One of `BUILT_IN`, or what `module:function` returns."""
+    """The grammar called `name`: one of `BUILT_IN`, or what `module:function` returns."""
     if ":" in name:
         return _build(load_function(name))
     from uws_crop.testbed.grammars import built_in  # late, as their probes need PyTorch
