@@ -1,7 +1,7 @@
 """Quarto's notebook filter: a notebook on standard input becomes a page on standard output.
 
 A write-up is executed by papermill and shows only its results. Any other notebook shows its code and stored outputs.
-With `--prepare`, this writes what the pages share instead: plotly.js, the sidebars, the reference and the findings.
+With `--prepare`, this writes what the pages share instead: plotly.js, the sidebars and the reference.
 Quarto starts it once for each notebook, so it imports nothing heavy until that is needed.
 """
 
@@ -79,10 +79,6 @@ def prepare() -> None:
     (HERE / "_reference.md").write_text(reference.page(), "utf-8")
     (HERE / "_anchors.json").write_text(json.dumps(reference.anchors()))
     (HERE / "plotly.min.js").write_text(get_plotlyjs(), "utf-8")
-    notebook = json.loads((HERE.parent / "nbs/results/crop.ipynb").read_bytes())
-    last = next(index for index, cell in enumerate(notebook["cells"]) if tagged(cell, "landing"))
-    findings = execute(notebook | {"cells": notebook["cells"][: last + 1]})[-1]
-    (HERE / "_findings.md").write_text("\n\n".join(map(as_markdown, findings["outputs"])), "utf-8")
 
 
 if __name__ == "__main__":

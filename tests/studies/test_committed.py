@@ -5,14 +5,15 @@ from functools import cache
 import pytest
 from commands import ROOT
 
+from uws_crop.figures.examples import line_cosines, lowest_scored
 from uws_crop.lab.sweeps.study import find_study, read_study
-from uws_crop.studies import cleaning, proposals, text
+from uws_crop.studies import cleaning, crop, proposals, text
 from uws_crop.studies.cleaning.gates import by_rule
-from uws_crop.studies.crop.prose import Findings
-from uws_crop.studies.crop.published import H2_MISSES, LEAN_KEPT
+from uws_crop.studies.crop.gates import holds, scalars
+from uws_crop.studies.crop.published import H2_MISSES, PUBLISHED
 from uws_crop.studies.digits import gates as digits
 from uws_crop.studies.proposals import scoreboard
-from uws_crop.studies.shared.estimates import judge
+from uws_crop.studies.shared.estimates import estimate, judge
 from uws_crop.studies.shared.tidying import Measures
 
 README, LANDING = (" ".join((ROOT / page).read_text().split()) for page in ("README.md", "index.qmd"))
@@ -28,23 +29,33 @@ def test_no_run_is_missing_or_damaged(name):
     assert (list(survey(name).missing), survey(name).problems) == ([], [])
 
 
+def said(sentence):
+    return sentence in README and sentence in LANDING
+
+
+def test_the_two_pictures():
+    cosine = line_cosines(ROOT / "data/crop").set_index(["policy", "text", "word"]).cosine.map("{:.2f}".format)
+    [marked] = set(cosine[:, "anchored", "difference"])
+    pulled, skipped = (cosine[policy, "start cut off", "magenta"] for policy in ("all", "whole"))
+    assert said(f"difference with {marked}.") and said(f"gives magenta {pulled}, and the other gives it {skipped}.")
+    assert lowest_scored().groupby("score").wrong.sum().to_dict() == {"share": 3, "agreement": 10}
+    assert said("three have a wrong label. Of those with the lowest agreement, all ten do")
+
+
 def test_the_crop_figures():
-    ours = Findings(survey("crop").records)
-    for arm in ("all", "whole", "control"):
-        assert f"| `{arm}` | {ours.level('fragment_lean', arm):.2f} | {ours.level('op_margin', arm):.2f} |" in README
+    ours = Measures(survey("crop").records, crop.arms, scalars)
+    pulled, skipped = (ours.level("fragment_lean", arm).mean for arm in ("all", "whole"))
+    assert said(f"is {pulled:.2f} if") and said(f"published {PUBLISHED['fragment_lean']['all']:.2f}, and {skipped:.2f}")
+    assert ours.gap("op_margin", "whole", "all").mean > 0 and said("anchors the concept just as well")
 
 
-def test_only_h3_reproduces_firmly():
-    ours = Findings(survey("crop").records)
-    assert set(ours.failing()) & set(H2_MISSES) == {"cut-only"}
-    assert ours.reproduction().to_dict() == dict.fromkeys(["H1", "H4", "H5", "rule"], "too noisy to call") | {
-        "H2": "misses on other arms",
-        "H3": "reproduces",
-    }
-    assert all("only this one (H3) reproduces firmly" in page for page in (README, LANDING))
-    assert "only `cut-only` misses in both" in README
-    assert f"`half` removed {1 - LEAN_KEPT['half']:.0%} of" in README
-    assert f"Here it removes {1 - ours.gap('lean', 'half').mean / ours.gap('lean', 'all').mean:.0%}" in README
+def test_only_one_crop_verdict_reproduces_firmly():
+    board = crop.verdicts(survey("crop").records).query("published != 'open'")
+    assert len(board) == 6 and list(board.index[board.firm]) == ["H2", "H3"]
+    assert board.verdict["H3"] == board.published["H3"]
+    means = Measures(survey("crop").records, crop.arms, scalars).table.groupby(["measure", "arm"]).value.mean()
+    assert [arm for arm in H2_MISSES if not holds(means, arm)] == ["cut-only"]  # so H2 misses for other reasons
+    assert said("Of the six published verdicts, only this one reproduces firmly")
 
 
 def test_real_text_is_compared_at_equal_pull():
@@ -57,32 +68,34 @@ def test_real_text_is_compared_at_equal_pull():
         assert f"AUROC of {auroc['whole']:.2f}, against {auroc['all-matched']:.2f}" in page
 
 
-@pytest.mark.parametrize(
-    ("measure", "verdict", "sentence"),
-    [
-        (
-            "matched_iid",
-            "unresolved",
-            "by {ours} points, so the published gain ({theirs}, from three seeds) is unresolved",
-        ),
-        ("final_iid", "supported", "{theirs}, did reproduce: {ours}"),
-        ("final_ood", "contradicted", "{theirs}, did not: {ours}"),
-    ],
-)
-def test_the_published_effects_of_filtering(measure, verdict, sentence):
-    [claim] = [claim for claim in digits.CLAIMS if claim.published and claim.measure == measure]
-    effect = digits.difference(digits.outcomes(survey("digits").records), claim)
-    assert judge(effect, claim.published) == verdict
-    assert sentence.format(ours=f"{effect:+.2f}", theirs=f"{claim.published:+.2f}".replace("-", "−")) in README
-    if measure == "matched_iid":
-        assert f"at equal examples by {effect:+.2f} points" in LANDING
+def test_the_published_effects_of_filtering():
+    outcomes = digits.outcomes(survey("digits").records)
+    claims = {claim.measure: claim for claim in digits.CLAIMS if claim.published}
+    matched, final = (digits.difference(outcomes, claims[measure]) for measure in ("matched_iid", "final_iid"))
+    theirs = claims["matched_iid"].published
+    assert judge(matched, theirs) == "unresolved"
+    assert said(f"by {matched:+.2f} points, so the published gain ({theirs:+.2f}, from three seeds) is unresolved")
+    assert final.low < claims["final_iid"].published < final.high < 0
+    assert said(f"it costs {-final.mean:.1f} points, as published")
+    assert judge(digits.difference(outcomes, claims["final_ood"]), claims["final_ood"].published) == "contradicted"
+    assert "the published gain on noisy images turns into a loss" in README
+
+
+def test_filtering_helps_only_when_many_labels_are_wrong():
+    clean = digits.outcomes(survey("digits").records).query("arm == 'clean' and measure == 'final_iid'")
+    accuracy = clean.pivot_table("value", "seed", "regime")
+    assert not any(estimate(accuracy[regime] - accuracy["baseline"]).low > 0 for regime in accuracy)
+    quality = by_rule(survey("cleaning").records).pivot_table("quality", "arm", "rule")
+    gains = (quality["ours"] - quality["all rows"]).filter(regex="(images|text).*-[34]0")
+    assert len(gains) == 4 and (gains > 1).all()
+    assert said("dropping them helps when there are many. It did not help on clean data")
 
 
 def test_the_figures_for_flipped_labels():
     records = survey("digits").records
     auroc = digits.detection(records).pivot_table("auroc", ["arm", "start", "score"], "step")
     share, agreement = (auroc.loc[("flipped", "same", score), 10] for score in ("share", "agreement"))
-    assert f"AUROC of {share:.2f}, and `agreement` {agreement:.2f}" in README
+    assert said(f"AUROC of {share:.2f}, and `agreement` {agreement:.2f}")
     rows = [("flipped", "same", score) for score in ("share", "agreement", "loss", "source_loss")]
     for row in [*rows, ("all-flipped", "same", "agreement"), ("flipped", "other", "agreement")]:
         cells = " | ".join(f"{value:.3f}" for value in auroc.loc[row, [0, 10, 100, 300]])
@@ -95,7 +108,7 @@ def test_no_score_meets_the_goal_or_saves_time_in_any_of_ten_settings(score, riv
     tables = [find_study(name).verdicts(survey(name).records) for name in ("language", "vision", "shift", "diverse")]
     found = [verdict for table in tables for verdict in table.verdict[table.claim == f"{score} beats {rival}"]]
     assert len(found) == 10 and "supported" not in found
-    assert all("Each score met it in none of [ten settings]" in page for page in (README, LANDING))
+    assert said("Neither score did, in any of [ten settings]") and said("it did not save time")
 
 
 def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
@@ -104,8 +117,7 @@ def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
     assert [name for name, fate in by_share.items() if not fate.startswith("killed")] == ["confidence"]
     assert len(by_share) == 6 and by_agreement["proxy"] == "kept"
     real, noise = (scoreboard.lookup(records)(f"confidence.{name}").mean() for name in ("passes", "noise_passes"))
-    assert noise >= real and f"admits {real:.0f}% of real directions, and {noise:.0f}% of pure noise's" in README
-    assert all("The sixth passes a gate that noise passes too" in page for page in (README, LANDING))
+    assert noise >= real and said("The sixth passes a test that noise passes too")
 
 
 def test_the_cleaning_figures():

@@ -24,6 +24,8 @@ _AXIS = {
     "zerolinecolor": "#C9CDD3",
     "zerolinewidth": 1,
     "automargin": True,
+    "ticks": "",
+    "ticklabelstandoff": 3,
     "title": {"standoff": 8, "font_size": 13},
     "hoverformat": ",.4~r",  # four significant digits
 }
