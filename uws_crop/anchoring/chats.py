@@ -21,6 +21,7 @@ from ..policies import Policy
 
 # %% ../../nbs/lib/anchoring/chats.ipynb #a70df356
 def _starts(lengths: np.ndarray) -> np.ndarray:
+    """Where each length begins, if they are laid end to end."""
     return lengths.cumsum() - lengths
 
 
@@ -31,12 +32,14 @@ def _ranges(begin: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def _carries_loss(pieces: Pieces, policy: str | Policy) -> np.ndarray:
     """For each token of the pieces, laid end to end."""
-    visits, weights, lengths = pieces.visits, pieces.weights(policy), pieces.end - pieces.begin
+    visits = pieces.visits
+    weights = pieces.weights(policy)
+    lengths = pieces.end - pieces.begin
     if not np.isin(weights, [0, 1]).all():
         raise InputError(f"A label is on or off, but the policy {policy!r} gives weights between. Use `grounded`.")
     carries = np.full(lengths.sum(), pieces.chats.loss == "all")
-    answers = _ranges(_starts(lengths)[visits.row] + visits.origin + visits.first, visits.visible)
-    carries[answers] = np.repeat(weights > 0, visits.visible)
+    column = visits.origin + visits.first  # of each answer's first token in view, within its piece
+    carries[_ranges(_starts(lengths)[visits.row] + column, visits.visible)] = np.repeat(weights > 0, visits.visible)
     carries[_starts(lengths)] = False  # or the piece before it in the row would have to predict it
     return carries
 
@@ -47,26 +50,31 @@ def _lists(values: np.ndarray, sizes: np.ndarray) -> pa.Array:
 
 def packed_table(pieces: Pieces, packing: str, policy: str | Policy = "grounded") -> pa.Table:
     """The rows of a packing, less those that have nothing left to train on."""
-    chats, lengths = pieces.chats, pieces.end - pieces.begin
-    held = np.bincount(pieces.row, lengths).astype(int)
-    sizes = held if packing == "truncate" else np.full(len(held), pieces.window)
+    chats = pieces.chats
+    lengths = pieces.end - pieces.begin
+    held = np.bincount(pieces.row, lengths).astype(int)  # each row's real tokens
+    sizes = held if packing == "truncate" else np.full(len(held), pieces.window)  # and with its padding
     require_memory(50 * sizes.sum(), "Packing these chats", "Prepare them in parts, and concatenate the datasets.")
-    places, carries = _ranges(_starts(sizes), held), _carries_loss(pieces, policy)
+    places = _ranges(_starts(sizes), held)  # of the real tokens, in the rows laid end to end
+    carries = _carries_loss(pieces, policy)
     if not carries.any():
         raise InputError(f"No answer fits with its question in {pieces.window} tokens. Raise `max_length`.")
     padding = chats.tokenizer.pad_token_id or chats.tokenizer.eos_token_id or 0
-    ids, labels = (np.full(sizes.sum(), fill, np.int32) for fill in (padding, -100))
+    ids = np.full(sizes.sum(), padding, np.int32)
+    labels = np.full(sizes.sum(), -100, np.int32)
     ids[places] = chats.tape.tokens[_ranges(pieces.begin, lengths)]
     labels[places[carries]] = ids[places[carries]]
     columns = {"input_ids": _lists(ids, sizes), "labels": _lists(labels, sizes)}
     if packing.startswith("bfd"):
-        counts, padded = np.bincount(pieces.row), held < sizes
+        counts = np.bincount(pieces.row)  # each row's pieces
+        padded = held < sizes
         parts = np.insert(lengths, counts.cumsum()[padded], (sizes - held)[padded])  # padding is a piece of its own
         columns["seq_lengths"] = _lists(parts, counts + padded)
         columns["position_ids"] = _lists(_ranges(0 * parts, parts).astype(np.int32), sizes)
-    return pa.table(columns).filter(np.logical_or.reduceat(carries, _starts(held)))
+    trained = np.logical_or.reduceat(carries, _starts(held))  # which rows have a token with a loss
+    return pa.table(columns).filter(trained)
 
-
+# %% ../../nbs/lib/anchoring/chats.ipynb #7944b92e
 def chat_dataset(
     chats: ChatSource,
     tokenizer: Any,
@@ -78,8 +86,12 @@ def chat_dataset(
 ) -> Any:
     """A `datasets.Dataset` for `SFTTrainer` or `Trainer`: `chats` under one of TRL's packings, with orphans masked.
 
-    `chats` is a `Dataset`, a list of rows or a file. The result is packed already, so leave `SFTConfig.packing` off,
-    and give `SFTConfig` the same `max_length`. The loss is on the `answers` alone, or on `all` tokens.
+    - `chats`: a `Dataset`, a list of rows or a file.
+    - `tokenizer`: the model's, or its name or folder. Its chat template writes the turns.
+    - `max_length`: the most tokens in a row. Give `SFTConfig` the same.
+    - `packing`: `"truncate"`, `"bfd"`, `"bfd_split"` or `"wrapped"`. It is done here, so leave `SFTConfig.packing` off.
+    - `loss`: on the `"answers"` alone, or on `"all"` tokens.
+    - `policy`: which answers keep their loss; any crop policy whose weights are 0 or 1.
     """
     pieces = pack_chats(read_chats(chats, tokenizer, loss), max_length, packing)
     return require("datasets", "hf").Dataset(packed_table(pieces, packing, policy))

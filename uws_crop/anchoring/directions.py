@@ -25,7 +25,7 @@ def random_directions(count: int, width: int, seed: int) -> Tensor:
     if count > width:
         raise InputError(f"A width of {width} has no room for {count} orthogonal directions. Anchor fewer labels.")
     q, r = np.linalg.qr(np.random.default_rng(seed).standard_normal((count, width)).T)
-    return torch.from_numpy((q * np.sign(r.diagonal())).T).contiguous()
+    return torch.from_numpy((q * np.sign(r.diagonal())).T).contiguous()  # QR is free to flip a vector; undo that
 
 
 def _unit_rows(directions: Mapping[Label, Any]) -> Tensor:

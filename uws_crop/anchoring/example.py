@@ -50,4 +50,5 @@ def write_sentences(model: Any, tokenizer: Any, count: int) -> Iterator[dict[str
         )
         answers = tokenizer.batch_decode(written[:, prompts.input_ids.shape[1] :], skip_special_tokens=True)
         for number, text in enumerate(answers):
-            yield {"text": text.strip(), "label": topic, "held_out": number // count % 5 == 0}
+            subject = number // count  # a prompt's answers come together
+            yield {"text": text.strip(), "label": topic, "held_out": subject % 5 == 0}

@@ -26,11 +26,12 @@ class Margin:
     def __init__(self, own: Iterable[float] = (), other: Iterable[float] = ()) -> None:
         self.own = deque(own, RECENT)
         self.other = deque(other, RECENT)
-        self._stretch = 0
+        self._stretch = 0  # the mean length of the latest pools
 
     def add(self, cosines: np.ndarray, real: np.ndarray, visits: Visits, policy: str | Policy) -> None:
         """Note a batch: its cosines and real tokens, each [batch, time], and its visits of this label."""
         weight, pool_from = weigh(policy, visits)
+        # The columns at which each visit opens, its pool opens, and both close.
         first, pooled, end = visits.origin + np.stack([visits.first, pool_from, visits.last + 1])
         other = real.copy()
         for visit, row in enumerate(visits.row):

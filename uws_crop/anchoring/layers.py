@@ -18,7 +18,9 @@ from ..lab.errors import InputError
 # %% ../../nbs/lib/anchoring/layers.ipynb #268d3ddb
 Layers = str | nn.Module | Iterable[str | nn.Module]
 _WRAPPERS = re.compile(
-    r"^((module|_orig_mod)\.)*(base_model\.(model\.)?)?|(_orig_mod|_\w+_wrapped_module)\.|\._\w+_wrapped_module$"
+    r"^((module|_orig_mod)\.)*(base_model\.(model\.)?)?"  # around the whole model
+    r"|(_orig_mod|_\w+_wrapped_module)\."  # around a module above this one
+    r"|\._\w+_wrapped_module$"  # around this one
 )
 
 

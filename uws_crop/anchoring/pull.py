@@ -48,12 +48,16 @@ class Ledger:
     """Each label's visits so far, and the sum of their weights under a policy."""
 
     def __init__(self, labels: Sequence[Label], policy: str | Policy) -> None:
-        self.policy, self.checked, self.seen = policy, False, 0
-        self.visits, self.pull = dict.fromkeys(labels, 0), dict.fromkeys(labels, 0.0)
+        self.policy = policy
+        self.checked = False  # whether a tape has shown that every label can be pulled
+        self.seen = 0  # visits of any label
+        self.visits = dict.fromkeys(labels, 0)
+        self.pull = dict.fromkeys(labels, 0.0)
 
     def add(self, visits: Visits) -> None:
         """Count a batch's visits, of every label."""
-        before, self.seen = self.seen, self.seen + len(visits)
+        before = self.seen
+        self.seen += len(visits)
         for label in self.visits:
             own = visits_of(visits, label)
             self.visits[label] += len(own)

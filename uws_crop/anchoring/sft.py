@@ -33,6 +33,7 @@ def _shared(first: list[int], second: list[int]) -> list[int]:
 
 
 def _mark(tokens: list[int], label: Any, numbers: dict[Any, int], opening: list[int]) -> dict[str, list[list[int]]]:
+    # A span keeps at least its last token. An example with no anchored label has none.
     start = len(_shared(tokens[:-1], opening) if label in numbers else tokens)
     length = len(tokens) - start
     return {"marks": [_UNMARKED] * start + [[numbers[label], position, length] for position in range(length)]}
@@ -54,12 +55,13 @@ def _label_numbers(dataset: Any, column: str, labels: Sequence[Label]) -> dict[A
 # %% ../../nbs/lib/anchoring/sft.ipynb #8082fe9a
 def marked_visits(marks: np.ndarray, labels: Sequence[Label], window: int) -> Visits:
     """The visits in a batch's marks, [batch, time, 3]."""
-    follows = np.zeros(marks.shape[:2], bool)
-    follows[:, 1:] = (np.diff(marks, axis=1) == [0, 1, 0]).all(-1)
+    follows = np.zeros(marks.shape[:2], bool)  # which tokens carry on the span of the one before
+    follows[:, 1:] = (np.diff(marks, axis=1) == [0, 1, 0]).all(-1)  # the same label and length, one position on
     marked = marks[..., 0] >= 0
-    row, column = np.nonzero(marked & ~follows)
+    row, column = np.nonzero(marked & ~follows)  # where each visit opens
     number, first, length = marks[row, column].T
-    last = marks[marked & ~np.roll(follows, -1, 1), 1]
+    closes = marked & ~np.roll(follows, -1, 1)  # the next token does not follow
+    last = marks[closes, 1]
     return Visits(first, last, length, window, None, np.array(labels, object)[number], row, column - first)
 
 
@@ -79,10 +81,14 @@ _trl: Any = require("trl", "hf")
 
 
 class AnchorSFTTrainer(AnchorTrainer, _trl.SFTTrainer):
-    """`trl.SFTTrainer`, with an `anchor`. Each training example has its label, or `None`, in `label_column`."""
+    """`trl.SFTTrainer`, with an `anchor` on its model. The other `args` and `kwargs` are those of `SFTTrainer`.
+
+    Each training example is one span, and has its label, or `None`, in `label_column`.
+    """
 
     def __init__(self, *args: Any, anchor: Anchor, label_column: str = "label", **kwargs: Any) -> None:
-        self._labels, self._label_column = anchor.labels, label_column
+        self._labels = anchor.labels
+        self._label_column = label_column
         super().__init__(*args, anchor=anchor, **kwargs)
         self.data_collator: Callable = partial(_collate, self.data_collator, anchor.labels, self.args.max_length)
 
@@ -97,7 +103,8 @@ class AnchorSFTTrainer(AnchorTrainer, _trl.SFTTrainer):
             return super()._prepare_dataset(dataset, tokenizer, args, packing, formatting_func, name)
         numbers = _label_numbers(dataset, self._label_column, self._labels)
         uncut = copy.copy(args)
-        uncut.max_length, uncut.shuffle_dataset = None, False
+        uncut.max_length = None
+        uncut.shuffle_dataset = False
         dataset = super()._prepare_dataset(dataset, tokenizer, uncut, False, formatting_func, name)
         opening = reduce(_shared, (example["input_ids"] for example in islice(dataset, 1000)))
         mark = partial(_mark, numbers=numbers, opening=opening)

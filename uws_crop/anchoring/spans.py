@@ -25,7 +25,10 @@ Label = int | str
 
 
 class Span(NamedTuple):
-    """Columns `start:end` of one row of a batch. Either may lie outside the window."""
+    """Columns `start:end` of one row of a batch. Either may lie outside the window.
+
+    `label` is its name or number. `evidence` is the part that shows the label, for the policies that ask.
+    """
 
     start: int
     end: int
@@ -62,13 +65,16 @@ def _real_columns(mask: Tensor) -> tuple[np.ndarray, np.ndarray]:
             "`mask` must be [batch, time], with 1 at real tokens and 0 at padding, like an attention mask."
         )
     real = mask.bool().cpu().numpy()
-    begin, end = real.argmax(1), real.argmax(1) + real.sum(1)
-    if (gaps := (real & (np.arange(real.shape[1]) >= end[:, None])).any(1)).any():
+    begin = real.argmax(1)
+    end = begin + real.sum(1)  # if there is no gap
+    gaps = (real & (np.arange(real.shape[1]) >= end[:, None])).any(1)
+    if gaps.any():
         raise InputError(f"Row {gaps.argmax()} of `mask` has padding between real tokens. Pad only at the ends.")
     return begin, end
 
 
 def _visit(spans: Sequence[Iterable[Any]], mask: Tensor, window: int) -> tuple[Visits, np.ndarray]:
+    """The visits in a batch, and each one's place among the spans."""
     begin, end = _real_columns(mask)
     if len(spans) != len(mask):
         raise InputError(f"`spans` has {len(spans)} rows and `mask` has {len(mask)}. Give [] for a row with no span.")
@@ -76,15 +82,20 @@ def _visit(spans: Sequence[Iterable[Any]], mask: Tensor, window: int) -> tuple[V
         raise InputError(f"The batch has {mask.shape[1]} columns, so `window` cannot be {window}. Give your longest.")
     listed = [(row, _read_span(entry, row)) for row, entries in enumerate(spans) for entry in entries]
     row, start, stop = np.array([(row, *span[:2]) for row, span in listed], np.int64).reshape(-1, 3).T
-    first, last = np.maximum(begin[row], start) - start, np.minimum(end[row], stop) - start - 1
-    (index,) = np.nonzero(first <= last)
+    # Subtracting `start` turns a column into a position in the span.
+    first = np.maximum(begin[row], start) - start
+    last = np.minimum(end[row], stop) - start - 1
+    length = stop - start
+
+    index = np.flatnonzero(first <= last)  # the spans that are in view
+    row, start, first, last, length = (each[index] for each in (row, start, first, last, length))
     seen = [listed[each][1] for each in index]
     labels = np.array([span.label for span in seen], object)  # as they are: numpy would turn a 1 beside a name into "1"
-    row, start, length = row[index], start[index], (stop - start)[index]
-    columns = np.array([span.evidence or span[:2] for span in seen], np.int64).reshape(-1, 2)
-    evidence = columns - start[:, None] - [0, 1] if not seen or any(span.evidence for span in seen) else None
-    lead = np.maximum(start - np.maximum(begin[row], columns[:, 0]), 0)
-    return Visits(first[index], last[index], length, window, evidence, labels, row, start, lead=lead), index
+    columns = np.array([span.evidence or span[:2] for span in seen], np.int64).reshape(-1, 2)  # of the evidence
+    known = not seen or any(span.evidence for span in seen)  # an empty batch suits every policy
+    evidence = columns - start[:, None] - [0, 1] if known else None  # its first and last position
+    lead = np.maximum(start - np.maximum(begin[row], columns[:, 0]), 0)  # real tokens from the evidence to the span
+    return Visits(first, last, length, window, evidence, labels, row, start, lead=lead), index
 
 # %% ../../nbs/lib/anchoring/spans.ipynb #e52ad6b4
 def visits_of(visits: Visits, label: Label) -> Visits:
@@ -98,11 +109,13 @@ def gather_pools(visits: Visits, policy: str | Policy, count: int | None, time: 
     """[visit, token]: where the pulled tokens are in a flattened [batch, `time`]; and `Pools` over that table."""
     weight, pool_from = weigh(policy, visits)
     pulled = weight > 0
-    begin, size = (visits.row * time + visits.origin + pool_from)[pulled], (visits.last - pool_from + 1)[pulled]
+    begin = (visits.row * time + visits.origin + pool_from)[pulled]  # of each pool, in the flattened batch
+    size = (visits.last - pool_from + 1)[pulled]
     steps = np.arange(size.max(initial=1))
-    mask, share = steps < size[:, None], weight[pulled] / (count or max(len(visits), 1))
+    mask = steps < size[:, None]
+    share = weight[pulled] / (count or max(len(visits), 1))
     pools = Pools(torch.arange(len(size)), torch.from_numpy(mask), torch.from_numpy(share))
-    return torch.from_numpy(begin[:, None] + steps * mask), pools
+    return torch.from_numpy(begin[:, None] + steps * mask), pools  # past its end, a pool repeats its first token
 
 # %% ../../nbs/lib/anchoring/spans.ipynb #fd91558e
 class Weighed(NamedTuple):
@@ -122,11 +135,14 @@ def weigh_spans(
     window: int | None = None,
     count: int | None = None,
 ) -> Weighed:
-    """Weigh a batch's spans, a list of `Span`s, tuples or dicts for each row, by what the batch shows of them.
+    """Weigh a batch's spans by what the batch shows of them.
 
-    `mask` [batch, time] is 0 at padding, on either side. Spans that are empty or out of view are passed over.
-    `window` is the most tokens that a row may hold, by default `time`. For a micro-batch, `count` is the number of
-    visits in the whole step.
+    - `spans`: for each row, a list of `Span`s, or of tuples or dicts like them. Those that are empty or out of view
+      are passed over.
+    - `mask`: [batch, time], and 0 at padding, on either side.
+    - `policy`: a crop policy's name, or your own function.
+    - `window`: the most tokens that a row may hold; by default `time`.
+    - `count`: for a micro-batch, the number of visits in the whole step.
     """
     mask = torch.as_tensor(mask)
     visits, index = _visit(spans, mask, mask.shape[-1] if window is None else window)

@@ -21,14 +21,10 @@ from ..lab.errors import InputError
 def _hidden_state(name: str, output: Any) -> Tensor:
     state = next(iter(output.values()), None) if isinstance(output, Mapping) else output
     state = next(iter(state), None) if isinstance(state, tuple | list) else state
-    if not isinstance(state, Tensor) or state.ndim != 3 or not state.is_floating_point():
-        got = (
-            f"a {state.dtype} of shape {list(state.shape)}"
-            if isinstance(state, Tensor)
-            else f"a {type(state).__name__}"
-        )
-        raise InputError(f"The layer {name!r} puts out {got}. Choose one that gives [batch, time, width].")
-    return state
+    if isinstance(state, Tensor) and state.ndim == 3 and state.is_floating_point():
+        return state
+    got = f"{state.dtype} of shape {list(state.shape)}" if isinstance(state, Tensor) else type(state).__name__
+    raise InputError(f"The layer {name!r} puts out a {got}. Choose one that gives [batch, time, width].")
 
 
 def _with_state(output: Any, state: Tensor) -> Any:
@@ -89,8 +85,8 @@ def joined_state(states: States, name: str) -> Tensor:
     calls = states[name]
     if len(calls) > 1 and len({len(state) for state in calls}) == 1:
         times = [state.shape[1] for state in calls]
-        if set(times[1:]) == {1}:
+        if set(times[1:]) == {1}:  # with the cache
             return torch.cat(calls, 1)
-        if times == list(range(times[0], times[0] + len(times))):
+        if times == list(range(times[0], times[0] + len(times))):  # without it
             return calls[-1]
     return only_state(states, name)

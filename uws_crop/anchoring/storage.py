@@ -71,7 +71,8 @@ def _are_directions(rows: Tensor, count: int) -> bool:
 
 def read_anchor(path: str | Path) -> tuple[Header, list[Tensor]]:
     """What `write_anchor` wrote, or an `InputError`."""
-    tensors, text = read_tensors(file := anchor_file(path), _KEY, "an anchor", _REMEDY)
+    file = anchor_file(path)
+    tensors, text = read_tensors(file, _KEY, "an anchor", _REMEDY)
     try:
         header = Header.model_validate_json(text)
     except ValidationError as error:

@@ -42,41 +42,10 @@ class _TellEpoch(_Callback):
         train_dataloader.dataset.set_epoch(int(state.epoch))
 
 # %% ../../nbs/lib/anchoring/trainer.ipynb #4a75f9ce
-class AnchorTrainer(_Trainer):
-    """`transformers.Trainer`, with an `anchor`. Its datasets are `Windows`, or its collator adds `visits`.
+class _AddsAnchor(_Trainer):
+    """The steps of a `Trainer`, with the anchor's loss added."""
 
-    The training `loss` includes the anchor, and is logged with each label's `pull_kept` and `margin`. `eval_loss`
-    leaves it out. The anchor is saved beside the model, in every checkpoint too.
-    """
-
-    def __init__(self, *args: Any, anchor: Anchor, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not set(anchor.layers.values()) <= set(self.model.modules()) or self.model_init:
-            raise InputError("The anchor watches another model. Give both the same one, and do not use `model_init`.")
-        self.anchor = anchor
-        if isinstance(self.train_dataset, Windows):
-            anchor.check(self.train_dataset.tape, self.train_dataset.window)
-            self.add_callback(_TellEpoch)
-        datasets = self.train_dataset, self.eval_dataset
-        if any(isinstance(each, Windows) for each in datasets) and len(args) < 3 and not kwargs.get("data_collator"):
-            self.data_collator = collate
-
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Train, with the checkpoint's directions if resuming, and warn at the end if the anchor has not landed."""
-        checkpoint = resume_from_checkpoint
-        if checkpoint is True:
-            checkpoint = _last_checkpoint(self.args.output_dir)
-        if checkpoint and anchor_file(checkpoint).exists():  # a plain `Trainer`'s has none
-            self.anchor.resume(checkpoint)
-        result = super().train(resume_from_checkpoint, *args, **kwargs)
-        if self.is_world_process_zero():
-            self.anchor.warn_unless_landed()
-        return result
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.args.should_save:  # first, since saving the model may push the folder to the hub
-            self.anchor.save(Path(output_dir or self.args.output_dir, FILE_NAME), warn=False)
-        super().save_model(output_dir, _internal_call)
+    anchor: Anchor
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -110,6 +79,49 @@ class AnchorTrainer(_Trainer):
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         return super().prediction_step(model, _for_model(inputs), *args, **kwargs)
+
+# %% ../../nbs/lib/anchoring/trainer.ipynb #c7a1dd14
+class AnchorTrainer(_AddsAnchor):
+    """`transformers.Trainer`, with an `anchor` on its model. The other `args` and `kwargs` are those of `Trainer`.
+
+    Its datasets are `Windows`, or its collator adds `visits` and `attention_mask`.
+
+    The training `loss` includes the anchor, and is logged with each label's `pull_kept` and `margin`. `eval_loss`
+    leaves it out. The anchor is saved beside the model, in every checkpoint too.
+    """
+
+    def __init__(self, *args: Any, anchor: Anchor, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not set(anchor.layers.values()) <= set(self.model.modules()) or self.model_init:
+            raise InputError("The anchor watches another model. Give both the same one, and do not use `model_init`.")
+        self.anchor = anchor
+        if isinstance(self.train_dataset, Windows):
+            anchor.check(self.train_dataset.tape, self.train_dataset.window)
+            self.add_callback(_TellEpoch)
+        datasets = self.train_dataset, self.eval_dataset
+        has_collator = len(args) >= 3 or kwargs.get("data_collator")  # it is the third argument of `Trainer`
+        if any(isinstance(each, Windows) for each in datasets) and not has_collator:
+            self.data_collator = collate
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train, and warn at the end if the anchor has not landed. `args` and `kwargs` go to `Trainer.train`.
+
+        `resume_from_checkpoint` is a checkpoint's folder, or `True` for the latest. The anchor takes its directions.
+        """
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = _last_checkpoint(self.args.output_dir)
+        if checkpoint and anchor_file(checkpoint).exists():  # a plain `Trainer`'s has none
+            self.anchor.resume(checkpoint)
+        result = super().train(resume_from_checkpoint, *args, **kwargs)
+        if self.is_world_process_zero():
+            self.anchor.warn_unless_landed()
+        return result
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:  # first, since saving the model may push the folder to the hub
+            self.anchor.save(Path(output_dir or self.args.output_dir, FILE_NAME), warn=False)
+        super().save_model(output_dir, _internal_call)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:

@@ -21,7 +21,10 @@ from ..tape import Tape
 
 # %% ../../nbs/lib/anchoring/windows.ipynb #d32540ca
 def collate(items: Sequence[Batch]) -> dict[str, Any]:
-    """Join windows into `input_ids`, `attention_mask` and unshifted `labels`, each [batch, time], and `visits`."""
+    """Join `items` of `Windows` into a batch. Give it to a `DataLoader` as `collate_fn`.
+
+    The batch has `input_ids`, `attention_mask` and unshifted `labels`, each [batch, time], and its `visits`.
+    """
     ids = torch.from_numpy(np.concatenate([item.inputs for item in items]))
     real = torch.from_numpy(np.concatenate([item.real for item in items]))
     parts = [vars(replace(item.visits, row=item.visits.row + row)) for row, item in enumerate(items)]
@@ -33,17 +36,51 @@ def collate(items: Sequence[Batch]) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": real.long(), "labels": labels, "visits": visits}
 
 # %% ../../nbs/lib/anchoring/windows.ipynb #f34df113
+class _Counted(Dataset[Batch]):
+    """A dataset whose workers all know its rank, and how often each index has been read."""
+
+    def __init__(self, size: int, rank: int | None) -> None:
+        self.rank = rank
+        self._parent_rank = 0
+        self._reads = torch.zeros(size, dtype=torch.int32).share_memory_()
+
+    def __len__(self) -> int:
+        return len(self._reads)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Skip the draws from before `epoch`, counted from 0. Only a resumed run needs this, at each epoch's start."""
+        self._reads.clamp_(min=epoch)
+
+    def _own_rank(self) -> int:
+        if self.rank is not None:
+            return self.rank
+        in_group = distributed.is_available() and distributed.is_initialized()
+        return distributed.get_rank() if in_group else self._parent_rank
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parent_rank": self._own_rank()}  # a spawned worker is outside the process group
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reads.share_memory_()  # a copy's counts are its own, but its workers must see them
+
+
 def require_tape(tape: Any) -> None:
     """Refuse anything else, such as the corpus that holds the tape."""
     if not isinstance(tape, Tape):
         raise InputError(f"`tape` is a {type(tape).__name__}. Give a `Tape`, such as `corpus.tape`.")
 
+# %% ../../nbs/lib/anchoring/windows.ipynb #ec64c0f1
+class Windows(_Counted):
+    """Random windows of a tape, with their visits. Each reading of an index is a new draw.
 
-class Windows(Dataset[Batch]):
-    """`size` windows of a tape an epoch, by default the tape's length in all. Each reading of an index is a new draw.
-
-    With `fresh=False` an index always gives the same window, as evaluation needs. Each process of `torch.distributed`
-    has its own draws; processes that must see the same data, as in tensor parallelism, give the same `rank`.
+    - `tape`, `window`: the tokens and their spans, such as `corpus.tape`, and how many tokens a window has.
+    - `size`: windows an epoch; by default the tape's length in all.
+    - `packing`: `"random"` offsets, or `"whole"` for windows that end early, and are padded, sooner than cut a span.
+    - `seed`: chooses the stream of draws.
+    - `fresh`: if off, an index always gives the same window, as evaluation needs.
+    - `rank`: by default that of `torch.distributed`, so that each process has its own draws. Give the same one to
+      processes that must see the same data, as in tensor parallelism.
     """
 
     def __init__(
@@ -62,46 +99,22 @@ class Windows(Dataset[Batch]):
             raise InputError(
                 f"`window` and `size` must be above 0 and `seed` not below, not {window}, {size} and {seed}."
             )
-        self.tape, self.window, self.packing, self.seed, self.fresh, self.rank = (
-            tape,
-            window,
-            packing,
-            seed,
-            fresh,
-            rank,
-        )
-        self._parent_rank = 0
-        self._reads = torch.zeros(size or max(len(tape.tokens) // window, 1), dtype=torch.int32).share_memory_()
+        super().__init__(size or max(len(tape.tokens) // window, 1), rank)
+        self.tape = tape
+        self.window = window
+        self.packing = packing
+        self.seed = seed
+        self.fresh = fresh
         self._draw(0, 0, 0)  # refuses a bad window or packing here, and not in a worker
 
-    def __len__(self) -> int:
-        return len(self._reads)
-
     def __getitem__(self, index: int) -> Batch:
-        index, reads = range(len(self))[index], self._reads.numpy()
+        index = range(len(self))[index]  # counts a negative one from the end, and refuses one out of range
         if not self.fresh:
             return self._draw(0, index, 0)
+        reads = self._reads.numpy()
         reads[index] += 1
         return self._draw(self._own_rank(), index, int(reads[index]))
 
-    def set_epoch(self, epoch: int) -> None:
-        """Skip the draws of earlier epochs. Only a resumed run needs this, at the start of each epoch."""
-        self._reads.clamp_(min=epoch)
-
-    def _draw(self, *key: int) -> Batch:
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+    def _draw(self, rank: int, index: int, reading: int) -> Batch:
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(rank, index, reading)))
         return sample(self.tape, 1, self.window, rng, padded_share=0, packing=self.packing)
-
-    def _own_rank(self) -> int:
-        if self.rank is not None:
-            return self.rank
-        return (
-            distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else self._parent_rank
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parent_rank": self._own_rank()}  # a spawned worker is outside the process group
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reads.share_memory_()  # a copy's counts are its own, but its workers must see them

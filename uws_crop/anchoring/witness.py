@@ -24,11 +24,12 @@ def take_witness(lens: Lens) -> Witness | None:
     if not sizes or torch.distributed.is_initialized():  # a pass through a sharded model would wait for the others
         return None
     size = min(*sizes, 1024)  # fits every table, and stays the same when tokens are added
+    ids = torch.linspace(0, size - 1, min(TOKENS, size)).long()
     try:
-        *_, state = lens.states(torch.linspace(0, size - 1, min(TOKENS, size)).long()[None]).values()
+        *_, (state,) = lens.states(ids[None]).values()  # of the last layer
     except Exception:  # the model, or the anchored part of it, takes other inputs
         return None
-    return state[0][0, -TOKENS:, :ENTRIES].float().tolist()
+    return state[0, -TOKENS:, :ENTRIES].float().tolist()  # prompt tuning puts tokens of its own first
 
 # %% ../../nbs/lib/anchoring/witness.ipynb #f160e8a4
 SAME_MODEL = 0.06
