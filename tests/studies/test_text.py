@@ -9,6 +9,7 @@ from uws_crop.anchoring import Anchor
 from uws_crop.lab.errors import InputError
 from uws_crop.probes.fragments import fragment_lean, span_margin
 from uws_crop.studies import text
+from uws_crop.studies.shared.tidying import Measures
 from uws_crop.studies.text import experiment
 from uws_crop.studies.text.experiment import CutGPT2, Frozen, tapes
 from uws_crop.studies.text.measures import draw_views, measure_topics
@@ -31,7 +32,7 @@ def toy(tmp_path_factory):
     torch.manual_seed(0)
     sizes = {"vocab_size": len(WORDS), "n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     GPT2Model(GPT2Config(**sizes)).save_pretrained(model)
-    small = {"window": 8, "steps": 60, "probes": 64, "learning_rate": 0.01, "topic": "computers,politics"}
+    small = {"window": 8, "steps": 60, "probes": 128, "learning_rate": 0.01, "topic": "computers,politics"}
     return tokenizer, small | {"model": str(model), "folder": str(folder), "others": ["food"]}
 
 
@@ -72,16 +73,20 @@ def test_the_measures_against_the_probes_and_a_plain_loop(toy, monkeypatch):
         return (np.sign(lead).mean() + 1) / 2
 
     @torch.no_grad()
-    def loss(spans):
-        each = [model(shown(*ends))[0, 1:] for ends in zip(tape.start[spans], tape.end[spans], strict=True)]
+    def loss(views, on_topic):
+        each = [
+            model(shown(begin, tape.end[span]))[0, 1:]
+            for span, begin in zip(*views, strict=True)
+            if own[span] == on_topic
+        ]
         return torch.cat(each).mean().item()
 
     views = draw_views(tape, config.window, fragments=10**6)
     assert (tape.end - views["whole"].begin <= config.window).all() and (views["whole"].begin <= tape.start).all()
-    with anchor.suppress("politics"):
-        suppressed = loss(own), loss(~own)
-    assert found["own_rise"] == pytest.approx(suppressed[0] - loss(own), abs=1e-5)
-    assert found["harm"] == pytest.approx(suppressed[1] - loss(~own), abs=1e-5)
+    for name, kind in {"own_rise": "alone", "harm": "alone", "fragment_harm": "fragment"}.items():
+        before = loss(views[kind], name == "own_rise")
+        with anchor.suppress("politics"):
+            assert found[name] == pytest.approx(loss(views[kind], name == "own_rise") - before, abs=1e-5)
     assert found["fragment_lean"] == pytest.approx(fragment_lean(*probe, config.window, 10**6), abs=1e-5)
     assert found["first_lean"] == pytest.approx(fragment_lean(*probe, 1, 10**6), abs=1e-5)
     assert found["margin"] == pytest.approx(span_margin(*probe, config.window), abs=1e-5)
@@ -108,8 +113,9 @@ def made_up(**changes):
     """Records in which the arms are alike, but for `changes`: by arm, what is added to a measure at each seed."""
 
     def record(arm, seed):
-        final = dict.fromkeys(text.conditions("all", "whole"), 0.5 + seed / 100)  # pairing removes the seed's part
-        final["auroc"] -= 0.001 * (arm != "whole")
+        final = dict.fromkeys(
+            text.conditions(Measures({}, text.arms), "all", "whole"), 0.5 + seed / 100
+        )  # pairing removes the seed's part
         for measure, added in changes.get(arm.replace("-", "_"), {}).items():
             final[measure] += np.broadcast_to(added, 3)[seed]
         return {"result": {"final": final}}
@@ -124,11 +130,16 @@ def made_up(**changes):
         ({"half": {"auroc": 0.03}}, ("half", False)),
         ({"half": {"auroc": [0.1, 0.03, -0.02]}}, ("whole", False)),
         ({"half": {"auroc": 0.03}, "all_light": {"auroc": 0.04}}, ("all-light", False)),
-        ({"half": {"auroc": 0.03}, "all": {"auroc": 0.04, "first_lean": 0.06}}, ("half", False)),
+        ({"half": {"auroc": 0.03}, "all": {"auroc": 0.04, "fragment_lean": 0.06}}, ("half", False)),
+        ({"half": {"auroc": 0.01}}, ("whole", False)),
+        ({"half": {"fragment_auroc": 0.03}}, ("half", False)),
+        ({"half": {"fragment_auroc": 0.1, "auroc": -0.03}}, ("whole", False)),
+        ({"half": {"auroc": 0.03, "whole_lean": 0.08}, "whole": {"whole_lean": 0.07}}, ("half", False)),
+        ({"half": {"auroc": 0.03, "whole_lean": 0.06}, "whole": {"whole_lean": 0.04}}, ("whole", False)),
         ({"all": {"auroc": 0.04, "harm": [0.05, 0, -0.03]}}, ("whole", False)),
         ({"packed": {"auroc": 0.03}}, ("whole", True)),
         ({"packed": {"auroc": 0.03}, "half": {"auroc": 0.04}}, ("half", False)),
     ],
 )
 def test_the_decision_rule(changes, expected):
-    assert text.decision(made_up(**changes)) == expected
+    assert text.decision(Measures(made_up(**changes), text.arms)) == expected

@@ -58,7 +58,7 @@ class Text(Config):
     def facts(self) -> dict[str, str]:
         return {"precision": mixed_precision()[1]}
 
-
+# %% ../../../nbs/lib/studies/text/experiment.ipynb #092788ed
 def tapes(config: Text, tokenizer: Any) -> tuple[Tape, Tape]:
     """Shuffled texts to train on, and a held-out fifth. Each is a span, and an end-of-text token lies between them."""
     fortunes = read_fortunes(config.folder)

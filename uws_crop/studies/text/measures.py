@@ -65,14 +65,21 @@ def read_views(anchor: Anchor, tape: Tape, views: Views, batch: int = 48) -> Rea
     return Reading(tape.label[views.span], np.where(own, cosines, np.nan), np.where(own, losses, np.nan))
 
 # %% ../../../nbs/lib/studies/text/measures.ipynb #f551f89f
+def _auroc(reading: Reading, row: int, topic: str, chosen: np.ndarray | slice = np.s_[:]) -> float:
+    return roc_auc_score(reading.topic[chosen] == topic, np.nanmax(reading.cosines[row, chosen], 1))
+
+
 def measure_topics(anchor: Anchor, tape: Tape, window: int, fragments: int) -> dict[str, dict[str, float]]:
     """The measures of each anchored topic."""
     views = draw_views(tape, window, fragments)
-    whole, alone, fragment = (read_views(anchor, tape, views[kind]) for kind in ("whole", "alone", "fragment"))
+    views["few"] = Views(*(each[: fragments // 3] for each in views["fragment"]))
+    whole, alone, fragment, few = (read_views(anchor, tape, each) for each in views.values())
+    short = np.isfinite(fragment.cosines[0]).sum(1) < window / 4
     found = {}
     for row, topic in enumerate(map(str, anchor.labels)):
         with anchor.suppress(topic):
             rise = read_views(anchor, tape, views["alone"]).losses - alone.losses
+            fragment_rise = read_views(anchor, tape, views["few"]).losses - few.losses
         own = alone.topic == topic  # by text, so it also holds for `whole`
         stray = fragment.cosines[row, fragment.topic != topic]
         best = np.nanmax(alone.cosines[row], 1)
@@ -81,11 +88,14 @@ def measure_topics(anchor: Anchor, tape: Tape, window: int, fragments: int) -> d
             "first_lean": stray[:, 0].mean(),
             "whole_lean": np.nanmean(whole.cosines[row, ~own]),
             "margin": best[own].mean() - best[~own].mean(),
-            "auroc": roc_auc_score(own, np.nanmax(whole.cosines[row], 1)),
-            "alone_auroc": roc_auc_score(own, best),
-            "fragment_auroc": roc_auc_score(fragment.topic == topic, np.nanmax(fragment.cosines[row], 1)),
+            "auroc": _auroc(whole, row, topic),
+            "alone_auroc": _auroc(alone, row, topic),
+            "fragment_auroc": _auroc(fragment, row, topic),
+            "short_auroc": _auroc(fragment, row, topic, short),
+            "long_auroc": _auroc(fragment, row, topic, ~short),
             "own_rise": np.nanmean(rise[own]),
             "harm": np.nanmean(rise[~own]),
+            "fragment_harm": np.nanmean(fragment_rise[few.topic != topic]),
             "val_loss": np.nanmean(whole.losses),
         }
         found[topic] = {name: float(value) for name, value in measures.items()}
