@@ -47,8 +47,9 @@ def rerun(study: str, found: Survey) -> str:
     seconds = sum(record["timing"]["wall_s"] for record in found.all())
     size, unit = (3600, "hours") if seconds > 7200 else (60, "minutes") if seconds > 120 else (1, "seconds")
     return f"""
-These {len(found.all())} runs took {seconds / size:.0f} {unit} in all, at one core each. A sweep uses every core, and resumes if it is stopped.
-In a fresh clone, this installs the package, runs the study, and draws this page from your records into `runs/write-ups/`:
+These {len(found.all())} runs took {seconds / size:.0f} {unit} in all, at one core each.
+A sweep uses every core, and resumes if it is stopped. In a fresh clone, this installs the package, runs the study,
+and draws this page from your records into `runs/write-ups/`:
 
 ```console
 make .venv/.installed
