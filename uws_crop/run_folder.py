@@ -35,7 +35,8 @@ from .testbed.train import Trainer
 
 # %% ../nbs/lib/run_folder.ipynb #2c823222
 POINT_STEPS = 50
-TRIAL_STEPS, TRIAL_THINNING = 1000, 27
+TRIAL_STEPS = 1000  # a run of fewer is a trial
+TRIAL_THINNING = 27
 
 
 @dataclass
@@ -48,7 +49,8 @@ class History:
 
 
 def _next_point(trainer: Trainer, history: History) -> None:
-    started, count = time.perf_counter(), min(POINT_STEPS, trainer.recipe.steps - trainer.done)
+    started = time.perf_counter()
+    count = min(POINT_STEPS, trainer.recipe.steps - trainer.done)
     cross_entropy, loss = torch.stack([trainer.step() for _ in range(count)]).mean(0).tolist()
     history.step_s += time.perf_counter() - started
     point = {"step": trainer.done, "loss": cross_entropy}
@@ -92,7 +94,8 @@ _KEY = "uws_crop"  # of the header
 def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
     """A trained model and its recipe, from the `path` of a run's `weights.safetensors`."""
     weights, header = read_tensors(Path(path), _KEY, f"a run's `{_WEIGHTS}`", "Restore it, or train to a new `out`.")
-    recipe = Recipe(**(about := json.loads(header))["config"])
+    about = json.loads(header)
+    recipe = Recipe(**about["config"])
     # Not `new_model`, which would import whatever module the file names as its grammar.
     separator = about.get("separator", NEWLINE) if recipe.newline_mask else None
     model = NGPT(len(weights["embedding"]), recipe.width, recipe.depth, recipe.tied, separator)
@@ -101,10 +104,13 @@ def load_model(path: Path | str) -> tuple[NGPT, Recipe]:
 
 # %% ../nbs/lib/run_folder.ipynb #e9b854fc
 def _train(folder: Path, job: Job, recipe: Recipe, engine: Engine) -> None:
-    trainer, history, checkpoint = Trainer(recipe, engine), History(), folder / _CHECKPOINT
+    trainer = Trainer(recipe, engine)
+    history = History()
+    checkpoint = folder / _CHECKPOINT
     if checkpoint.exists():
         state, header = read_tensors(checkpoint, _KEY, "a checkpoint", "Restore it, or move it away to start again.")
-        job.check(checkpoint, about := json.loads(header))
+        about = json.loads(header)
+        job.check(checkpoint, about)
         trainer.restore(state)
         history = History(**about["history"])
         say(f"Resuming from step {trainer.done}.")

@@ -11,7 +11,7 @@ from torch import nn
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import constrain, score, select
-from uws_crop.subspace.rounding import mostly_rounding
+from uws_crop.subspace.kinship import mostly_rounding
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 

@@ -104,13 +104,15 @@ def audit(
     refuse_unknown("packing", [packing], PACKINGS)
     asked = Windowing(window=window, windows=windows)
     _refuse_labels(corpus)
-    packer, facts, packings, curve = Packer(corpus), _describe(corpus, asked.window), {}, []
+    packer = Packer(corpus)
+    facts = _describe(corpus, asked.window)
 
     def count(job: tuple[str, int]) -> tuple[dict[str, Any], Tally]:
         packed = packer.pack(*job)
         counted = tally(corpus, packed, policy if packed.window == asked.window else None)
         return _figures(packed, counted), counted
 
+    packings, curve = {}, []
     jobs = list(product(PACKINGS, asked.curve()))
     with ThreadPoolExecutor(2) as pool:  # more would hold more memory
         for (name, size), (figures, counted) in zip(jobs, pool.map(count, jobs), strict=True):

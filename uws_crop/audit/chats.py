@@ -22,7 +22,9 @@ from ..policies import Policy, find_policy, policy_name
 
 # %% ../../nbs/lib/audit/chats.ipynb #5796988a
 def _figures(pieces: Pieces) -> dict[str, Any]:
-    chats, rows, tokens = pieces.chats, len(np.unique(pieces.row)), int((pieces.end - pieces.begin).sum())
+    chats = pieces.chats
+    rows = len(np.unique(pieces.row))
+    tokens = int((pieces.end - pieces.begin).sum())
     trained = tokens - len(pieces.begin) if chats.loss == "all" else int(pieces.trained.sum())
     orphans = int(pieces.trained[pieces.orphaned].sum())
     return {
@@ -43,9 +45,10 @@ def _judged(pieces: Pieces, policy: str | Policy) -> dict[str, float | None]:
     totals = {name: pieces.trained[part].sum() for name, part in parts.items()}
     return {name: float(kept[part].sum() / totals[name]) if totals[name] else None for name, part in parts.items()}
 
-
+# %% ../../nbs/lib/audit/chats.ipynb #584264ef
 def _describe(chats: Chats, window: int) -> dict[str, Any]:
-    tape, sizes = chats.tape, np.diff(chats.bounds)
+    tape = chats.tape
+    sizes = np.diff(chats.bounds)
     return {
         "chats": len(sizes),
         "answers": len(tape.start),
@@ -59,11 +62,15 @@ def _describe(chats: Chats, window: int) -> dict[str, Any]:
 
 def _fragments(pieces: Pieces, most: int = 3) -> list[dict[str, Any]]:
     """Some orphaned answers, each with what its piece has lost and what it shows. The draw is the same every time."""
-    chats, visits, found = pieces.chats, pieces.visits, []
+    chats = pieces.chats
+    visits = pieces.visits
+    found = []
     orphaned = np.flatnonzero(pieces.orphaned & (pieces.trained > 0))
     for visit in np.random.default_rng(0).permutation(orphaned)[:most]:
-        begin, span = pieces.begin[visits.row[visit]], np.asarray(visits.span)[visit]
+        begin = pieces.begin[visits.row[visit]]
+        span = np.asarray(visits.span)[visit]
         start = chats.tape.start[span]
+        # Where the question starts, where the piece does, and the start and end of the answer in view.
         edges = start - chats.tape.lead[span], begin, start + visits.first[visit], start + visits.last[visit] + 1
         texts = (excerpt(chats, low, high) for low, high in pairwise(edges))
         line = int(chats.lines[np.searchsorted(chats.bounds, start, "right") - 1])
@@ -128,7 +135,8 @@ def audit_chats(
     for name in CHAT_PACKINGS:
         for size in asked.curve():
             pieces = pack_chats(chats, size, name)
-            curve.append({"packing": name, "window": size, **(figures := _figures(pieces))})
+            figures = _figures(pieces)
+            curve.append({"packing": name, "window": size, **figures})
             if size == asked.window:
                 packings[name] = figures | {"policies": {key: _judged(pieces, each) for key, each in policies.items()}}
     facts = _describe(chats, asked.window)

@@ -34,7 +34,8 @@ def example_documents(count: int = 400, seed: int = 0) -> Iterator[dict[str, Any
     rng = random.Random(seed)
     for _ in range(count):
         label = "complaint" if rng.random() < 0.15 else None
-        text, spans = "A guest complained today. " if label else "", []
+        text = "A guest complained today. " if label else ""
+        spans = []
         for kind in rng.choices(["note", "order", "recipe"], [6, 3, 1], k=rng.randint(2, 14)):
             if kind == "order":
                 part = _sentences(rng, ("Order: {n} × {dish}, with extra {thing}.",))

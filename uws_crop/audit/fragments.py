@@ -21,7 +21,8 @@ _SHOWN = 80  # characters at each end of a long text
 
 def excerpt(corpus: Corpus | Chats, begin: int, end: int, head: bool = True, tail: bool = True) -> str:
     """The text of some tokens. If there is much of it, its head or its tail or both."""
-    tokens, decode = corpus.tape.tokens[begin : max(begin, end)], corpus.tokenizer.decode
+    tokens = corpus.tape.tokens[begin : max(begin, end)]
+    decode = corpus.tokenizer.decode
     if len(tokens) <= 2 * _SHOWN and len(text := decode(tokens)) <= (head + tail) * _SHOWN:
         return text
     return decode(tokens[:_SHOWN])[:_SHOWN] * head + "…" + decode(tokens[-_SHOWN:])[-_SHOWN:] * tail
@@ -48,13 +49,15 @@ def _fragment(corpus: Corpus, span: int, begin: int, end: int, cut: str) -> dict
 def fragments(corpus: Corpus, packed: Packed, most: int = 3) -> list[dict[str, Any]]:
     """Up to `most` visits of each kind of cut. The draw is the same every time."""
     rng = np.random.default_rng(0)
-    leaders: list[list[tuple[float, int, int, int]]] = [[] for _ in CUTS]
+    reservoirs: list[list[tuple[float, int, int, int]]] = [[] for _ in CUTS]
     for runs in packed.runs():
         cut = cut_of(runs.view(corpus.tape, packed.window))
-        time, shift = rng.exponential(1 / (runs.size * packed.copies[runs.span])), rng.integers(runs.size)
+        key = rng.exponential(1 / (runs.size * packed.copies[runs.span]))
+        shift = rng.integers(runs.size)  # which window of the run to show
         for kind in range(1, len(CUTS)):
             own = np.flatnonzero(cut == kind)
-            own = own[np.argsort(time[own])[:most]]
-            columns = time[own], runs.span[own], *runs.window_at(runs.first[own] + shift[own])
-            leaders[kind] = sorted([*leaders[kind], *zip(*(each.tolist() for each in columns), strict=True)])[:most]
-    return [_fragment(corpus, *run[1:], name) for name, own in zip(CUTS, leaders, strict=True) for run in own]
+            own = own[np.argsort(key[own])[:most]]
+            columns = key[own], runs.span[own], *runs.window_at(runs.first[own] + shift[own])
+            drawn = zip(*(each.tolist() for each in columns), strict=True)  # key, span, begin, end
+            reservoirs[kind] = sorted([*reservoirs[kind], *drawn])[:most]
+    return [_fragment(corpus, *run[1:], name) for name, own in zip(CUTS, reservoirs, strict=True) for run in own]

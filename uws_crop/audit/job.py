@@ -104,8 +104,10 @@ def audit_in_folder(config: Audit, out: Path | str | None = None) -> tuple[Path,
     start = time.perf_counter()
     corpus = _read_chats(config) if _holds_chats(config) else _read_spans(config)
     config = config.but(packing=config.packing or ("truncate" if isinstance(corpus, Chats) else "random"))
-    job = Job(config, "uws_crop.audit.job", inputs := _inputs(corpus), free=["corpus", "tokenizer"])
-    with claim(folder := output_folder(out, job.slug("audit"))):
+    inputs = _inputs(corpus)
+    job = Job(config, "uws_crop.audit.job", inputs, free=["corpus", "tokenizer"])
+    folder = output_folder(out, job.slug("audit"))
+    with claim(folder):
         if not (path := folder / "audit.json").exists():
             counted: Callable[..., Any] = audit_chats if isinstance(corpus, Chats) else audit
             result = counted(corpus, config.window, config.packing, config.windows, config.policy)

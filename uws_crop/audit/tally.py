@@ -65,12 +65,14 @@ NEED_EVIDENCE = ("knowable", "grounded")
 
 def tally(corpus: Corpus, packed: Packed, own: str | Policy | None = None) -> Tally:
     """Count every visit of a packing, under each built-in policy and your `own`."""
-    tape, labels = corpus.tape, len(corpus.labels)
+    tape = corpus.tape
+    labels = len(corpus.labels)
     names = [name for name in POLICIES if name not in NEED_EVIDENCE or tape.evidence is not None]
     if own is not None and policy_name(own) not in names:
         names.append(policy_name(own))
-    cuts, (visits, weight) = np.zeros(labels * len(CUTS)), np.zeros((2, len(names), labels))
-    pulled = np.zeros((len(names), len(tape.start)), bool)
+    cuts = np.zeros(labels * len(CUTS))  # [label, cut], flattened
+    visits, weight = np.zeros((2, len(names), labels))  # each [policy, label]
+    pulled = np.zeros((len(names), len(tape.start)), bool)  # [policy, span]
 
     def seen(runs: Runs) -> tuple[np.ndarray, View, np.ndarray, np.ndarray]:
         return runs.span, runs.view(tape, packed.window), tape.label[runs.span], runs.size * packed.copies[runs.span]

@@ -71,9 +71,8 @@ def _batches(
             text, spans, is_span = read_document(row, columns)
         except InputError as error:
             raise InputError(f"{where(line)} {error}") from None
-        if (
-            "annotation_id" in row and "id" in row and not is_span
-        ):  # Label Studio's short forms give each annotation a row
+        # Label Studio's short forms give each annotation a row.
+        if "annotation_id" in row and "id" in row and not is_span:
             if row["id"] in tasks and tasks[row["id"]] != hash(frozenset(spans)):
                 raise InputError(f"{where(line)} disagrees with another annotation of task {row['id']}. Keep one.")
             if row["id"] in tasks:
@@ -108,23 +107,26 @@ class _Part(NamedTuple):
 
 def _encode(batch: list[_Document], tokenizer: Tokenizer, separate: bool) -> _Part:
     lines, texts, spans = (list(column) for column in zip(*batch, strict=True))
-    owner, fields = (
-        np.repeat(range(len(batch)), list(map(len, spans))),
-        np.array([*chain(*spans)], object).reshape(-1, 5),
-    )
-    ranges = fields[:, 1:].astype(int).reshape(-1, 2, 2)
+    owner = np.repeat(range(len(batch)), list(map(len, spans)))  # each span's document
+    fields = np.array([*chain(*spans)], object).reshape(-1, 5)
+    ranges = fields[:, 1:].astype(int).reshape(-1, 2, 2)  # as in `_Part`, but in characters of each document
     given = ranges[..., 1] > 0
-    ranges += np.cumsum([0, *map(len, texts)])[owner, None, None]
-    ids, counts, ranges[given] = tokenizer.encode(texts, ranges[given])
-    edges = np.stack([counts.cumsum() - counts, counts.cumsum()], 1)
-    ranges[~given[:, 0], 0] = edges[owner[~given[:, 0]]]
+    ranges += np.cumsum([0, *map(len, texts)])[owner, None, None]  # now of the texts end to end
+    ids, counts, ranges[given] = tokenizer.encode(texts, ranges[given])  # and now in tokens
+    edges = np.stack([counts.cumsum() - counts, counts.cumsum()], 1)  # each document's start and end
+    ranges[~given[:, 0], 0] = edges[owner[~given[:, 0]]]  # a label with no range covers its document
 
+    # Special tokens go in at both edges of each document, and move along every span that comes after them.
     opening, closing = (tokenizer.opening, tokenizer.closing) if separate else ([], [])
     special = np.array(opening + closing, ids.dtype)
     tokens = np.insert(ids, edges.repeat([len(opening), len(closing)], 1).ravel(), np.tile(special, len(batch)))
     ranges += (owner * len(special) + len(opening))[:, None, None]
-    empty, order = ranges[:, 0, 0] == ranges[:, 0, 1], np.argsort(ranges[:, 0, 0], kind="stable")
-    kept, lost = order[~empty[order]], np.take(lines, owner[empty])
+
+    start, end = ranges[:, 0].T
+    empty = start == end
+    order = np.argsort(start, kind="stable")
+    kept = order[~empty[order]]
+    lost = np.take(lines, owner[empty])
     return _Part(tokens, np.array(lines), counts + len(special), fields[kept, 0], given[kept, 1], ranges[kept], lost)
 
 # %% ../../nbs/lib/corpus/index.ipynb #798f8c7f
@@ -133,7 +135,7 @@ def _encode_all(batches: Iterable[list[_Document]], tokenizer: Tokenizer, separa
         futures = []
         for batch in batches:
             futures.append(pool.submit(_encode, batch, tokenizer, separate))
-            wait(futures[-3:-2])
+            wait(futures[-3:-2])  # so that no more than two are waiting
     if not (parts := [future.result() for future in futures]):
         raise InputError("There are no documents. Give dicts with `text`, and `label` or `spans`.")
     for part, at in zip(parts, np.cumsum([0, *(len(part.tokens) for part in parts)]), strict=False):
@@ -156,15 +158,16 @@ def _assemble(
     tokenizer = find_tokenizer(tokenizer)
     found = _labelled(_encode_all(_batches(rows, where, columns, tokenizer), tokenizer, separate))
     start, end, opens, closes = found.ranges.reshape(-1, 4).T
-    length, known = end - start, found.has_evidence
+    length = end - start
+    known = found.has_evidence
+    # The tape counts evidence from its span's start, and ends it with the span at the latest.
     first = np.where(known, np.minimum(opens - start, length - 1), 0)
     last = np.where(known, np.clip(closes - start - 1, first, length - 1), length - 1)
     label, names = pd.factorize(found.names, sort=True)
     evidence = np.stack([first, last], 1) if known.any() else None
     tape = Tape(found.tokens, start.copy(), length, label, evidence, tuple(names))
-    return Corpus(
-        tape, tuple(names), np.append(0, found.sizes.cumsum()), found.lines, known, found.tokenless, tokenizer
-    )
+    bounds = np.append(0, found.sizes.cumsum())
+    return Corpus(tape, tuple(names), bounds, found.lines, known, found.tokenless, tokenizer)
 
 # %% ../../nbs/lib/corpus/index.ipynb #64e4ceeb
 def make_corpus(

@@ -42,7 +42,7 @@ class Chats:
         """How many tokens carry a loss before any chat is cut."""
         return len(self.tape.tokens) if self.loss == "all" else int(self.tape.length.sum())
 
-
+# %% ../../nbs/lib/corpus/chats.ipynb #6c5342d7
 def read_chats(source: ChatSource, tokenizer: Any, loss: Loss = "answers") -> Chats:
     """The chats in `source`, which is a file's path, a `datasets.Dataset` or a list of rows.
 
@@ -51,7 +51,10 @@ def read_chats(source: ChatSource, tokenizer: Any, loss: Loss = "answers") -> Ch
     """
     file = RowFile(Path(source).expanduser(), "corpus", CHAT_COLUMNS) if isinstance(source, str | Path) else None
     read = ChatReader(pretrained_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer, loss)
-    tokens, spans, bounds, lines = array("i"), array("q"), [0], []
+    tokens = array("i")
+    spans = array("q")  # for each: its start, its length, and its evidence's first and last position
+    bounds = [0]
+    lines = []
     rows: Any = source
     for number, row in enumerate(rows) if file is None else file:
         try:

@@ -22,7 +22,7 @@ from ..lab.config import Config
 from ..lab.errors import InputError
 from ..lab.reading.columns import as_text, find_column, is_rejected, quoted
 
-# %% ../../nbs/lib/corpus/documents.ipynb #e46693b1
+# %% ../../nbs/lib/corpus/documents.ipynb #35c4cd57
 class Columns(Config):
     """What a corpus calls things. The last four also name the keys of a span."""
 
@@ -65,13 +65,14 @@ def _row_keys(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ..
     text, listed, label, *rest = (_find([column], names) for column in columns)
     if listed is None and label is None and columns[1:3] == ("spans", "label"):
         listed, label = _find(OTHER_NAMES["spans"], names), _find(OTHER_NAMES["label"], names)
-    return text or _find(OTHER_NAMES.get(columns[0], ()), names), listed, None if label == listed else label, *rest
+    text = text or _find(OTHER_NAMES.get(columns[0], ()), names)
+    return text, listed, None if label == listed else label, *rest
 
 # %% ../../nbs/lib/corpus/documents.ipynb #59c4f7de
 def _absent(value: Any) -> bool:
-    return (
-        not value.strip() if isinstance(value, str) else value is None or (isinstance(value, float) and value != value)
-    )
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
 
 
 # NumPy prints a list without commas, and pandas and `datasets` save it so. Python would join its texts into one.
@@ -91,7 +92,7 @@ def _parsed(value: Any, name: str) -> Any:
             return parse(value.strip())
     raise InputError(f"has {reprlib.repr(value)} in `{name}`, which is not JSON. Correct it.")
 
-
+# %% ../../nbs/lib/corpus/documents.ipynb #8a697a56
 def _position(value: Any) -> int:
     with suppress(ValueError, OverflowError):
         if isinstance(value, str | Real) and not isinstance(value, bool) and float(value).is_integer():
@@ -112,9 +113,9 @@ def _range(start: Any, end: Any, low: int, high: int, what: str, within: str) ->
 
 
 def _label(value: Any, name: str) -> str:
-    return _tidy(
-        value if isinstance(value, str) else str(value) if isinstance(value, Integral) else as_text(value, name)
-    )
+    if isinstance(value, str):
+        return _tidy(value)
+    return _tidy(str(value) if isinstance(value, Integral) else as_text(value, name))
 
 
 @lru_cache(2**14)
@@ -127,7 +128,8 @@ def _evidence(value: Any, end: int, columns: Columns) -> tuple[int, int]:
     if (value := _parsed(value, columns.evidence_column)) is None:
         return 0, 0
     if isinstance(value, dict):
-        value = [value.get(key) for key in _span_keys(columns.names, tuple(value))[3:5]]
+        *_, start_key, end_key, _ = _span_keys(columns.names, tuple(value))
+        value = [value.get(start_key), value.get(end_key)]
     if not isinstance(value, (list, tuple)) or len(value) != 2:
         raise InputError(f"has {reprlib.repr(value)} in `{columns.evidence_column}`. Give [start, end], or null.")
     return _range(value[0], value[1], 0, end, "evidence", "its span and the text before it")
@@ -219,7 +221,8 @@ def read_document(row: Any, columns: Columns) -> tuple[str, list[Span], bool]:
             f"has neither `{columns.label_column}` nor `{columns.spans_column}`; it has {quoted(row)}. "
             "Add one, with null if the text has no label, or set `label_column` or `spans_column`."
         )
-    items, labels = _parsed(row.get(listed), listed), _list_in(row.get(label))
+    items = _parsed(row.get(listed), listed)
+    labels = _list_in(row.get(label))
     if items is not None and not isinstance(items, (list, tuple)):
         raise InputError(f"has {reprlib.repr(items)} in `{listed}`. Give a list of spans.")
     if items and _is_tag(items[0]):

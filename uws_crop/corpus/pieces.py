@@ -20,7 +20,7 @@ from ..lab.config import refuse_unknown
 from ..lab.errors import InputError
 from ..lab.machine.extras import require
 from ..policies import Policy, weigh
-from ..sampler import Visits
+from ..sampler import Visits, find_visits
 
 # %% ../../nbs/lib/corpus/pieces.ipynb #1c7052c6
 CHAT_PACKINGS = ("truncate", "bfd", "bfd_split", "wrapped")
@@ -39,14 +39,7 @@ class Pieces:
     @cached_property
     def visits(self) -> Visits:
         """Each answer as each piece shows it. A visit's `row` is its piece."""
-        tape = self.chats.tape
-        piece, span = tape.overlaps(self.begin, self.end)
-        origin = tape.start[span] - self.begin[piece]
-        first = np.maximum(-origin, 0)
-        last = np.minimum(self.end[piece], tape.end[span]) - tape.start[span] - 1
-        evidence = None if tape.evidence is None else tape.evidence[span]
-        view = first, last, tape.length[span], self.window, evidence
-        return Visits(*view, tape.label[span], piece, origin, span, tape.names, lead=origin.clip(0, tape.lead[span]))
+        return find_visits(self.chats.tape, self.begin, np.zeros_like(self.begin), self.end - self.begin, self.window)
 
     @cached_property
     def trained(self) -> np.ndarray:
@@ -87,7 +80,7 @@ def _packed_by_trl(bounds: np.ndarray, window: int, packing: str) -> np.ndarray:
     rows = table["position"].combine_chunks()
     sizes = rows.value_lengths().to_numpy()
     lengths = sizes if packing == "wrapped" else table["seq_lengths"].combine_chunks().flatten().to_numpy()
-    places = lengths.cumsum() - lengths
+    places = lengths.cumsum() - lengths  # where each piece starts, among the rows end to end
     return np.stack([rows.flatten().to_numpy()[places], lengths, np.isin(places, sizes.cumsum() - sizes)])
 
 
@@ -97,7 +90,8 @@ def pack_chats(chats: Chats, window: int, packing: str) -> Pieces:
     if not isinstance(window, int | np.integer) or not 2 <= window <= 2**24:
         raise InputError(f"A window for chats has from 2 to {2**24:,} tokens, not {window!r}.")
     if packing == "truncate":
-        begin, end = chats.bounds[:-1], np.minimum(chats.bounds[:-1] + window, chats.bounds[1:])
+        begin = chats.bounds[:-1]
+        end = np.minimum(chats.bounds[:-1] + window, chats.bounds[1:])
         if chats.loss == "answers":  # a row with nothing to train on is dropped
             answered = np.unique(chats.tape.overlaps(begin, end)[0])
             begin, end = begin[answered], end[answered]

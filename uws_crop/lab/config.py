@@ -23,9 +23,8 @@ def refuse_unknown(what: str, names: Iterable[str], choices: Collection[str]) ->
     """Raise an `InputError` for the first of `names` that is not among `choices`."""
     for name in names:
         if name not in choices:
-            guess = "".join(
-                f" Did you mean {match!r}?" for match in difflib.get_close_matches(name.lower(), choices, 1)
-            )
+            close = difflib.get_close_matches(name.lower(), choices, 1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
             raise InputError(f"Unknown {what} {name!r}.{guess} The choices are: {', '.join(choices)}.")
 
 # %% ../../nbs/lib/lab/config.ipynb #0da70a53

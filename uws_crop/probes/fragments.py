@@ -42,7 +42,7 @@ def view_cosines(
 ) -> np.ndarray:
     """[view, position], NaN past the span's end, for `count` views of the `spans` (a mask), or for all if fewer."""
     earliest, choices = _openings(tape, window, part)
-    ends = np.append(0, (choices * spans).cumsum())
+    ends = np.append(0, (choices * spans).cumsum())  # number all the views: span i has ends[i] up to ends[i + 1]
     if not ends[-1]:
         raise InputError(
             f"The tape has no {part} view at a window of {window}. It needs spans with the label and without."
@@ -54,7 +54,9 @@ def view_cosines(
     begin = tape.start[span] + earliest[span] + view - ends[span]
     visible = np.minimum(tape.end[span] - begin, window)
     cosines = np.empty((len(view), window))
-    for rows in np.array_split(np.argsort(visible), min(-(-len(view) * window // 4096), len(view))):
+    batches = min(-(-len(view) * window // 4096), len(view))  # of about 4,096 tokens each
+    # Views of like length go together. A shorter one runs on into the next text, which a causal model does not see.
+    for rows in np.array_split(np.argsort(visible), batches):
         columns = np.arange(visible[rows].max())
         ids = tape.tokens.take(begin[rows, None] + columns, mode="clip").astype(np.int64)
         cosines[rows, : len(columns)] = cosines_of(torch.from_numpy(ids))[-1].cpu().double().numpy()

@@ -10,9 +10,8 @@ __all__ = ['Basis', 'ImportanceSampler', 'constrain', 'effective_rank', 'explain
 from .basis import Basis
 from .constraint import constrain
 from .fit import fit_basis
-from .sampling import ImportanceSampler
 from .scores import score
-from .selection import select
+from .selection import ImportanceSampler, select
 from .spectrum import effective_rank, explained_variance, spectral_entropy
 from .stability import leave_one_out, summarise_stability
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -36,23 +36,15 @@ def project(tensor: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
 
 # %% ../../nbs/lib/subspace/basis.ipynb #56b3f815
 @dataclass(frozen=True, eq=False, repr=False)
-class Basis:
-    """A subspace of each covered parameter, and the mean of the sources that it came from. `fit_basis` makes one.
+class _Contents:
+    """What a basis holds. Each mapping is keyed by a parameter's name."""
 
-    - `kind`: "model" for directions of the flattened parameter, or "feature" for a matrix's outputs and inputs.
-    - `factors`: for a model basis `(directions,)`, orthonormal rows [rank, numel]. For a feature basis `(U, V)`,
-      orthonormal columns [shape[0], rank] and [numel / shape[0], rank]; the two ranks may differ.
-    - `mean`: the sources' mean weights. For adapters of a large model each is computed when it is looked up.
-    - `left_out`: the parameters and buffers that are not covered, each with the reason.
-    - `singular_values`, `energy`: for each factor the leading singular values, and the sum of all their squares.
-    """
-
-    kind: Kind
+    kind: Kind  # "model" or "feature"
     factors: dict[str, tuple[Tensor, ...]]
-    mean: Mapping[str, Tensor]
-    left_out: dict[str, str] = field(default_factory=dict)
-    singular_values: dict[str, list[list[float]]] = field(default_factory=dict)
-    energy: dict[str, float] = field(default_factory=dict)
+    mean: Mapping[str, Tensor]  # the sources' mean weights; for adapters of a large model, computed on look-up
+    left_out: dict[str, str] = field(default_factory=dict)  # why each other parameter or buffer is not covered
+    singular_values: dict[str, list[list[float]]] = field(default_factory=dict)  # the leading ones, for each factor
+    energy: dict[str, float] = field(default_factory=dict)  # the sum of the squares of all the singular values
 
     @property
     def names(self) -> list[str]:
@@ -83,6 +75,33 @@ class Basis:
             remedy = f"Use a basis fitted on this architecture, or with `layers=['!{name}']`."
             raise InputError(f"`{name}` has the shape {shapes}. {remedy}")
 
+# %% ../../nbs/lib/subspace/basis.ipynb #8ec1fc68
+def _random_like(factor: Tensor, kind: Kind, generator: torch.Generator) -> Tensor:
+    drawn = torch.randn(factor.shape, generator=generator, dtype=factor.dtype)
+    for _ in range(2):  # once more, since a square draw can be nearly singular
+        orthonormalise(drawn if kind == "model" else drawn.T)
+    return drawn
+
+
+def _random_factors(basis: _Contents, seed: int) -> dict[str, tuple[Tensor, ...]]:
+    size = sum(factor.nbytes for parts in basis.factors.values() for factor in parts)
+    require_memory(size, "A random copy of the basis", "Lower `rank`, or use a feature basis.")
+    # Not the stream of `torch.manual_seed(seed)`, which may have drawn the weights.
+    generator = torch.Generator().manual_seed(seed ^ 0x5EED_BA5E)
+    return {
+        name: tuple(_random_like(factor, basis.kind, generator) for factor in parts)
+        for name, parts in basis.factors.items()
+    }
+
+# %% ../../nbs/lib/subspace/basis.ipynb #96e91305
+@dataclass(frozen=True, eq=False, repr=False)
+class Basis(_Contents):
+    """A subspace of each covered parameter, and the mean of the sources that it came from. `fit_basis` makes one.
+
+    A parameter's `factors` in a model basis are `(directions,)`, orthonormal rows [rank, numel]. In a feature basis
+    they are `(U, V)`, orthonormal columns [shape[0], rank] and [numel / shape[0], rank]; the two ranks may differ.
+    """
+
     def project(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The part of each of `tensors`, keyed by parameter, that lies in its subspace; same keys and shapes back."""
         found = match(tensors, self.factors)
@@ -101,20 +120,13 @@ class Basis:
 
     def randomised(self, seed: int = 0) -> Self:
         """A control: the same ranks and mean, with directions drawn uniformly at random from `seed`."""
-        size = sum(factor.nbytes for parts in self.factors.values() for factor in parts)
-        require_memory(size, "A random copy of the basis", "Lower `rank`, or use a feature basis.")
-        # Not the stream of `torch.manual_seed(seed)`, which may have drawn the weights.
-        generator = torch.Generator().manual_seed(seed ^ 0x5EED_BA5E)
-
-        factors = {
-            name: tuple(_random_like(factor, self.kind, generator) for factor in parts)
-            for name, parts in self.factors.items()
-        }
-        return replace(self, factors=factors, singular_values={}, energy={})
+        return replace(self, factors=_random_factors(self, seed), singular_values={}, energy={})
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the basis to one safetensors file at `path`, whole or not at all."""
-        _save(self, path)
+        from uws_crop.subspace.storage import save  # here, since that module imports this one
+
+        save(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike, origin: str | os.PathLike | None = None) -> Self:
@@ -122,62 +134,6 @@ class Basis:
 
         A basis of adapters may refer to their base model's file. If that has moved, `origin` says where it is now.
         """
-        return _load(cls, path, origin)
+        from uws_crop.subspace.storage import load
 
-# %% ../../nbs/lib/subspace/basis.ipynb #e700e4df
-def _random_like(factor: Tensor, kind: Kind, generator: torch.Generator) -> Tensor:
-    drawn = torch.randn(factor.shape, generator=generator, dtype=factor.dtype)
-    for _ in range(2):  # once more, since a square draw can be nearly singular
-        orthonormalise(drawn if kind == "model" else drawn.T)
-    return drawn
-
-# %% ../../nbs/lib/subspace/basis.ipynb #d5ef284d
-_PARTS = {"model": ("directions",), "feature": ("u", "v")}
-
-
-def _save(basis: Basis, path: str | os.PathLike) -> None:
-    from uws_crop.subspace.storage import Entry, Header, write
-
-    lazy = basis.mean if isinstance(basis.mean, AdaptedMean) else None
-    entries: dict[str, Entry] = {}
-    tensors: dict[str, Tensor] = {}
-    for name, factors in basis.factors.items():
-        mean = lazy.parts[name] if lazy else (basis.mean[name],)
-        labels = _PARTS[basis.kind] + (("mean",) if len(mean) == 1 else ("left", "right"))
-        tensors |= {f"{name}/{label}": tensor for label, tensor in zip(labels, factors + mean, strict=True)}
-        entries[name] = Entry(
-            shape=list(basis.shapes[name]),
-            singular_values=basis.singular_values.get(name, []),
-            energy=basis.energy.get(name),
-            fingerprint=lazy.fingerprints.get(name) if lazy else None,
-        )
-    origin = lazy.origin if lazy else None
-    write(path, Header(kind=basis.kind, parameters=entries, left_out=basis.left_out, origin=origin), tensors)
-
-# %% ../../nbs/lib/subspace/basis.ipynb #f6203357
-_B = TypeVar("_B", bound=Basis)
-
-
-def _load(cls: type[_B], path: str | os.PathLike, origin: str | os.PathLike | None) -> _B:
-    from uws_crop.subspace.storage import read
-
-    header, tensors = read(path)
-    entries = header.parameters
-
-    def parts(name: str, *labels: str) -> tuple[Tensor, ...]:
-        return tuple(tensors[key] for label in labels if (key := f"{name}/{label}") in tensors)
-
-    means = {name: parts(name, "mean") or parts(name, "left", "right") for name in entries}
-    mean: Mapping[str, Tensor] = {name: part[0] for name, part in means.items()}
-    if any(len(part) > 1 for part in means.values()):
-        shapes = {name: torch.Size(entry.shape) for name, entry in entries.items()}
-        prints = {name: entry.fingerprint for name, entry in entries.items() if entry.fingerprint}
-        mean = AdaptedMean(means, shapes, str(origin) if origin else header.origin, prints)
-    return cls(
-        header.kind,
-        {name: parts(name, *_PARTS[header.kind]) for name in entries},
-        mean,
-        header.left_out,
-        {name: entry.singular_values for name, entry in entries.items() if entry.singular_values},
-        {name: entry.energy for name, entry in entries.items() if entry.energy is not None},
-    )
+        return load(cls, path, origin)

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .directions import RESOLUTION, Cut, forms_gram, gram_of, of_side, singular
+from .directions import RESOLUTION, Cut, forms_gram, of_side, scatter, side_updates, singular
 from .layer import Layer
 
 # %% ../../nbs/lib/subspace/refits.ipynb #ecb78389
@@ -25,7 +25,7 @@ def _downdated(squares: Tensor, z: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     head = rank + 1
     space = torch.eye(len(squares), dtype=z.dtype).expand(len(z), -1, -1)
     if len(squares) > head + rank:
-        low = squares[1:head].expand(len(z), -1)
+        low = squares[1:head].expand(len(z), -1)  # [source, j]: the bisection's lower bound on μⱼ
         width = squares[:rank] - squares[1:head]
         weights = z.square().unsqueeze(2)
         for _ in range(_HALVINGS):
@@ -33,6 +33,7 @@ def _downdated(squares: Tensor, z: Tensor, rank: int) -> tuple[Tensor, Tensor]:
             total = (squares - (low + width).unsqueeze(2)).reciprocal_() @ weights
             low = low + width * (total.squeeze(2) < 1)
         gaps = (low.unsqueeze(1) - squares[head:, None]).clamp_min(squares[0] * RESOLUTION**4)
+        # [source, axis, 2k + 1]: the first k + 1 axes, and then the tails.
         space = z.new_zeros(len(z), len(squares), head + rank)
         space[:, :head, :head] = torch.eye(head)
         space[:, head:, head:] = torch.linalg.qr(z[:, head:, None] / gaps).Q
@@ -50,7 +51,7 @@ def model_refits(layer: Layer, rank: int) -> Iterator[tuple[Tensor, Tensor, Tens
     updates = torch.stack([layer.update(read).flatten() for read in layer.readers]).double()
     values, axes = singular(updates.T @ updates)
     everyone = torch.eye(Cut(rank)(values, 0.0), len(values), dtype=values.dtype)
-    stretch = (len(layer) / (len(layer) - 1)) ** 0.5 if layer.origin is None else 1
+    stretch = (len(layer) / (len(layer) - 1)) ** 0.5 if layer.origin is None else 1  # √c
     for some in (updates @ axes.T).split(max(1, _CHUNK // (rank * len(values)))):
         squares, others = _downdated(values.square(), stretch * some, rank)
         yield everyone, others * (squares > (RESOLUTION * values[0]) ** 2).unsqueeze(2), some
@@ -65,20 +66,16 @@ def side_refits(layer: Layer, side: int, rank: int) -> Iterator[Tensor]:
             yield of_side(others, side, Cut(rank).above_rounding(others)).vectors
         return
 
-    def updates() -> Iterator[Tensor]:
-        return (layer.update(read).movedim(side, 0) for read in layer.readers)
-
-    def scatter(update: Tensor) -> Tensor:
-        return gram_of(update.split(2**12, dim=1))
-
     def leading(gram: Tensor) -> Tensor:
         values, vectors = singular(gram)
         return vectors[: cut(values, 0.0)].to(layer.dtype)
 
-    gram = gram_of(block for update in updates() for block in update.split(2**12, dim=1))
+    gram = scatter(side_updates(layer, side))
     cut = replace(cut, floor=max(cut.floor, RESOLUTION * float(gram.trace()) ** 0.5))  # what subtracting can resolve
-    total = sum(map(Tensor.double, updates())) if layer.origin is None else None  # zero, but for the mean's rounding
+    # Updates about the mean sum to zero, but for its rounding.
+    total = sum(map(Tensor.double, side_updates(layer, side))) if layer.origin is None else None
     yield leading(gram)
-    for update in updates():
-        rest = gram - scatter(update)
-        yield leading(rest if total is None else rest - scatter(total - update) / (len(layer) - 1))
+    for update in side_updates(layer, side):
+        rest = gram - scatter([update])
+        # About the mean, the centre moves too: to the mean of the others.
+        yield leading(rest if total is None else rest - scatter([total - update]) / (len(layer) - 1))

@@ -20,9 +20,8 @@ from .gradients.batches import check_batches, check_order
 from .gradients.borrowing import borrowed
 from .gradients.forms import Measurable, working_dtype
 from .gradients.per_example import Gradients, LossFn
-from .kinship import UNRELATED, from_another_start
+from .kinship import ROUNDED, UNRELATED, from_another_start, mostly_rounding
 from .positions import by_position
-from .rounding import ROUNDED, mostly_rounding
 from .sources.names import named_parameters
 
 if TYPE_CHECKING:
@@ -86,7 +85,8 @@ class _Measures:
         for part, sums in self.found:
             totals[:, part] += sums.cpu()
         self.found.clear()
-        length, towards, inside = totals[0].sqrt(), totals[1], totals[2:]
+        length = totals[0].sqrt()
+        towards, inside = totals[1], totals[2:]
         squares = totals[0].where(totals[0] > self.least, torch.nan)
         shares = (inside / squares).clamp(0, 1)
         agreement = (towards / squares.sqrt() / self.distance).clamp(-1, 1)

@@ -33,7 +33,8 @@ def explained_variance(basis: Basis) -> "pd.DataFrame":
         for side, values, rank in zip(sides, spectra, ranks[name], strict=True):
             cumulative = 0.0
             for direction, value in enumerate(values, 1):
-                cumulative += (explained := value**2 / basis.energy[name])
+                explained = value**2 / basis.energy[name]
+                cumulative += explained
                 rows.append((name, side, direction, value, explained, cumulative, direction <= rank))
     columns = ["name", "side", "direction", "singular_value", "explained", "cumulative", "kept"]
     return pd.DataFrame(rows, columns=columns)

@@ -58,12 +58,13 @@ def facts(recipe: Recipe) -> dict[str, Any]:
 def bytes_needed(recipe: Recipe) -> int:
     """The weights, with Adam's and a checkpoint's copies, and what each token keeps for the backward pass."""
     vocabulary = recipe.load_grammar().padding_and_size[1]
+    # Float32 values kept for each token.
     if recipe.steps >= KERNEL_STEPS and load_settings().kernels:
         token = recipe.depth * 13 * recipe.width + 3 * vocabulary
     else:  # plain PyTorch keeps more states, and a row of the mask in every block
         token = recipe.depth * (30 * recipe.width + recipe.window) + 4 * vocabulary
     weights = 12 * recipe.depth * recipe.width**2 + 2 * vocabulary * recipe.width
-    return 4 * (7 * weights + recipe.rows * recipe.window * token)
+    return 4 * (7 * weights + recipe.rows * recipe.window * token)  # four bytes each
 
 
 @cache
@@ -74,7 +75,7 @@ def _step_seconds(recipe: Recipe) -> float:
         started = time.perf_counter()
         trainer.step().tolist()  # waits for a GPU
         seconds.append(time.perf_counter() - started)
-    return sum(seconds[2:]) / 2
+    return sum(seconds[2:]) / 2  # the first two warm up
 
 
 def seconds_needed(recipe: Recipe) -> float:

@@ -25,6 +25,7 @@ FRAGMENT_STARTS = range(OP_ROLE + 1, LINE)  # a trailing fragment has lost its o
 def probe_lines(partners: int = PARTNERS) -> np.ndarray:
     """Tokens [op, line, role], with the first `partners` of each colour's partners."""
     rng = np.random.default_rng([0, 3])
+    # Sorting random keys shuffles the partners. For `mix`, adding 1 sends those that need rounding to the back.
     order = rng.random((len(OPS), len(RGB), len(RGB)))
     order[OPS.index("mix")] += (exact_answers()[OPS.index("mix")] % 1).any(-1)
     op, a, _ = np.indices((len(OPS), len(RGB), 1))

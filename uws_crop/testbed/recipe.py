@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from uws_crop.testbed.ngpt import NGPT
 
 # %% ../../nbs/lib/testbed/recipe.ipynb #b8cb5fee
-class Recipe(Config):
-    """One training run."""
+class _Settings(Config):
+    """The fields of a recipe."""
 
     uses_gpu = True
 
@@ -64,6 +64,15 @@ class Recipe(Config):
         refuse_unknown("op", [name], OPS)
         return name
 
+    @property
+    def rows(self) -> int:
+        """The number of windows in a step."""
+        return self.batch or max(4096 // self.window, 1)
+
+# %% ../../nbs/lib/testbed/recipe.ipynb #7c7117b2
+class Recipe(_Settings):
+    """All that decides one training run. The defaults are those of the crop study's `all` arm."""
+
     @model_validator(mode="after")
     def _something_to_pull(self) -> Self:
         if self.anchor and (self.policy, self.packing) == ("cut-only", "whole"):
@@ -71,11 +80,6 @@ class Recipe(Config):
         if self.label and (self.op != "difference" or (self.grammar in BUILT_IN and type(self).tape is Recipe.tape)):
             raise ValueError("`label` is for a `grammar` of your own, and `op` for a built-in one. Drop the other.")
         return self
-
-    @property
-    def rows(self) -> int:
-        """The number of windows in a step."""
-        return self.batch or max(4096 // self.window, 1)
 
     def tape(self) -> Tape:
         """What the model trains on. A subclass may make it from fields of its own."""

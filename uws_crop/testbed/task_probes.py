@@ -44,9 +44,8 @@ def exact_match(model: NGPT, gamma: float = 0, engine: Engine = EAGER, thinning:
         matches = []
         for tokens, q in zip(torch.from_numpy(prompts).to(engine.device).split(1024), truth.split(1024), strict=True):
             p = model.logits(_last_slice(model, tokens, gamma, engine)[:, -1]).softmax(-1)[:, COLOUR_TOKENS]
-            matches.append(
-                torch.einsum("nrgb,nb,ng,nr->n", p.view(-1, LEVELS, LEVELS, LEVELS), q[:, 2], q[:, 1], q[:, 0])
-            )
+            red, green, blue = q.unbind(1)  # each [prompt, level]; the channels are rounded independently
+            matches.append(torch.einsum("nrgb,nb,ng,nr->n", p.view(-1, LEVELS, LEVELS, LEVELS), blue, green, red))
         scores[name] = torch.cat(matches).double().mean().item()
     return scores
 
@@ -85,10 +84,9 @@ def readout_gap(model: NGPT, engine: Engine = EAGER) -> float:
 
     It is a mean over the 216 first operands. `engine` sets the device and precision.
     """
-    h = _last_slice(
-        model, torch.arange(COLOUR_TOKENS.start, COLOUR_TOKENS.stop, device=engine.device)[:, None], 0, engine
-    )
-    logits = model.logits(torch.stack([h, F.pad(h[..., 1:], (1, 0))]))
+    operands = torch.arange(COLOUR_TOKENS.start, COLOUR_TOKENS.stop, device=engine.device)
+    h = _last_slice(model, operands[:, None], 0, engine)
+    logits = model.logits(torch.stack([h, F.pad(h[..., 1:], (1, 0))]))  # as it is, and with its first component at 0
     with_e1, without = logits[..., SYNTAX_TOKENS].logsumexp(-1) - logits[..., COLOUR_TOKENS].logsumexp(-1)
     return (with_e1 - without).mean().item()
 

@@ -14,7 +14,7 @@ from torch import nn
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import ImportanceSampler, constrain, score
 from uws_crop.subspace.gradients import graph, plans, rules
-from uws_crop.subspace.gradients.graph import Graph
+from uws_crop.subspace.gradients.graph import Graph, routes_rows
 from uws_crop.subspace.gradients.independence import rounding_step
 from uws_crop.subspace.proposals.sdef import entropy_gap
 
@@ -120,9 +120,9 @@ def test_a_graph_that_cannot_be_read_sends_every_parameter_to_the_loop(monkeypat
 
 def test_a_position_that_cannot_be_read_is_probed_in_every_batch(monkeypatch):
     losses = torch.ones(3, 2, requires_grad=True)[:, 0]
-    assert not Graph(losses).routes_rows()
+    assert not routes_rows(Graph(losses))
     monkeypatch.setitem(graph._POSITIONS, "SelectBackward0", "_saved_renamed")
-    assert Graph(losses).routes_rows()
+    assert routes_rows(Graph(losses))
 
 
 def jittered(_, x):

@@ -23,6 +23,7 @@ _ROOT = Path(uws_crop.__file__).parent
 
 
 def _file(module: str) -> Path | None:
+    """A module's source file, if the hash covers it."""
     top, *parts = module.split(".")
     if top == "uws_crop":
         place: Any = _ROOT if parts and (parts[0] != "lab" or parts[1:2] == ["reading"]) else None
@@ -31,7 +32,8 @@ def _file(module: str) -> Path | None:
     elif top in sys.modules:
         place = next(iter(vars(sys.modules[top]).get("__path__", ())), vars(sys.modules[top]).get("__file__"))
     else:
-        place = (spec := find_spec(top)) and next(iter(spec.submodule_search_locations or ()), spec.origin)
+        spec = find_spec(top)
+        place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
     if not place or (top != "uws_crop" and {"site-packages", "dist-packages"} & {*Path(place).parts}):
         return None
     path = Path(place, *parts)
@@ -41,14 +43,17 @@ def _file(module: str) -> Path | None:
 @cache
 def _parse(source: str | bytes, name: str) -> tuple[str, list[str]]:
     """A module's source without its prose and what nbdev adds, and the names that it imports."""
-    tree, imports = ast.parse(source), []
+    tree = ast.parse(source)
+    imports = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             del node.body[0]
         elif isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            node.module, node.level = ".".join(filter(None, [*name.split(".")[: -node.level], node.module])), 0
+            above = name.split(".")[: -node.level]  # nbdev exports imports as relative ones, so make them absolute
+            node.module = ".".join(filter(None, [*above, node.module]))
+            node.level = 0
             imports += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
     lines = ast.unparse(tree).splitlines()
     return "\n".join(line for line in lines if line and not line.startswith("__all__")), imports
@@ -69,8 +74,10 @@ def fingerprint(*modules: str, starting: bool = False) -> str:
     logic: dict[Path, str] = {}
     queue = list(modules)
     while queue:
-        if (file := _file(module := queue.pop())) and file not in logic:
-            name, source = module + ".__init__" * (file.stem == "__init__"), file.read_bytes()
+        module = queue.pop()
+        if (file := _file(module)) and file not in logic:
+            name = module + ".__init__" * (file.stem == "__init__")
+            source = file.read_bytes()
             if spec := getattr(sys.modules.get(module), "__spec__", None):  # which a reload replaces
                 source = vars(spec).setdefault("first_seen", source)
             logic[file], imports = _parse(source, name)

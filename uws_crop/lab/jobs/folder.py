@@ -32,7 +32,7 @@ def named_modules(config: Config) -> list[str]:
     """The modules of those."""
     return [str(name).partition(":")[0] for name in named_functions(config)]
 
-
+# %% ../../../nbs/lib/lab/jobs/folder.ipynb #71ff6a3f
 class Job:
     """A config, the `module` that runs it, and facts. `free` fields decide nothing, or name what a fact covers."""
 
@@ -69,12 +69,14 @@ class Job:
 
     def save(self, record: Record, path: Path) -> Record:
         """Write a record with this job's stamp, and return it as written."""
-        write_record(record := sealed(record | self.stamp), path)
+        record = sealed(record | self.stamp)
+        write_record(record, path)
         return record
 
     def load(self, path: Path) -> Record:
         """Read a record that this job saved."""
-        self.check(path, record := read_record(path))
+        record = read_record(path)
+        self.check(path, record)
         return record
 
     def slug(self, prefix: str) -> str:
@@ -91,7 +93,8 @@ def enter(job: Job, marker: Path, results: Collection[str], drafts: Collection[s
         changes = ["it is new"]
         if saved or marker.exists():
             try:
-                changes = job.changes(stored := json.loads(marker.read_bytes()))
+                stored = json.loads(marker.read_bytes())
+                changes = job.changes(stored)
             except (OSError, ValueError, KeyError, TypeError):
                 raise InputError(
                     f"{folder} holds files of another job, or a damaged {marker.name}. {LEFT_ALONE}"

@@ -45,7 +45,8 @@ def read_tensors(path: Path, key: str, what: str, remedy: str) -> tuple[dict[str
                 raise InputError(f"it is not {what}")
             tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}  # the file may change later
         if list(metadata) == ["uws_crop"]:
-            noted = (about := json.loads(metadata[key])).pop("sha256", None)
+            about = json.loads(metadata[key])
+            noted = about.pop("sha256", None)
             intact = noted in (None, tensors_digest(tensors, json.dumps(about), described=False))
         else:
             intact = metadata.get("sha256") == tensors_digest(tensors, metadata[key])

@@ -15,7 +15,8 @@ def available_bytes() -> int:
     """The memory that the machine has free, or the limit of the container or batch job if that is less."""
     import psutil
 
-    free, own = psutil.virtual_memory().available, Path("/proc/self/cgroup")
+    free = psutil.virtual_memory().available
+    own = Path("/proc/self/cgroup")
     group = Path("." + own.read_text().partition("0::")[2].strip()) if own.exists() else Path()
     files = (Path("/sys/fs/cgroup", folder, "memory.max") for folder in (group, *group.parents))
     limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"]

@@ -55,7 +55,7 @@ def _entries(file: Path) -> dict[str, str] | None:
     refuse_unknown("setting", entries, Settings.model_fields)
     return {key: value for key, value in entries.items() if value}
 
-
+# %% ../../../nbs/lib/lab/machine/settings.ipynb #2bdd9aa3
 def _expand(path: Path) -> Path:
     """`path` with `~` and environment variables filled in."""
     expanded = os.path.expandvars(path)
@@ -68,12 +68,9 @@ def load_settings(start: Path | None = None) -> Settings:
     """Read the nearest `settings.ini` at or above `start` (the working directory). Folders come back absolute."""
     start = (start or Path.cwd()).resolve()
     for root in (start, *start.parents):
+        file = root / "settings.ini"
         try:
-            if (
-                os.access(file := root / "settings.ini", os.R_OK)
-                and file.is_file()
-                and (entries := _entries(file)) is not None
-            ):
+            if os.access(file, os.R_OK) and file.is_file() and (entries := _entries(file)) is not None:
                 settings = Settings(**entries)
                 return settings.but(runs=root / _expand(settings.runs), data=root / _expand(settings.data))
         except (configparser.Error, UnicodeError) as error:

@@ -33,7 +33,9 @@ _VALUES_TAKEN = dict.fromkeys(["-p", "--parameters", "-r", "--parameters_raw"], 
 
 
 def _path_places(arguments: list[str]) -> list[int]:
-    places, place = [], 0
+    """The indices of the arguments that are neither options nor their values."""
+    places = []
+    place = 0
     while place < len(arguments):
         if arguments[place] == "-" or not arguments[place].startswith("-"):
             places.append(place)
@@ -43,7 +45,8 @@ def _path_places(arguments: list[str]) -> list[int]:
 # %% ../../../nbs/lib/lab/notebook/hook.ipynb #5371b551
 def complete(arguments: list[str]) -> list[str]:
     """papermill's arguments, with what an entry notebook needs. The user's own options come last, and so win."""
-    places, arguments = _path_places(arguments), list(arguments)
+    places = _path_places(arguments)
+    arguments = list(arguments)
     paths = [arguments[place] for place in places]
     text = Path(paths[0]).read_bytes() if paths and os.path.isfile(paths[0]) else b""  # noqa: PTH113  (it never raises)
     if b"uws_crop" not in text or b"read_parameters(" not in text:
@@ -59,12 +62,21 @@ def complete(arguments: list[str]) -> list[str]:
 
 # %% ../../../nbs/lib/lab/notebook/hook.ipynb #10739d03
 _CARRIES_ON = "The same command carries on from what was saved."
+_KERNEL_OPTIONS = (
+    "--log-level=CRITICAL",
+    # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
+    "--IPKernelApp.capture_fd_output=False",
+    # Now and then ipykernel exits with a task pending, and asyncio would report it on the terminal.
+    # The freeze spares the exit half a second of collecting PyTorch's objects.
+    "-c",
+    "import atexit, gc, logging; logging.getLogger('asyncio').setLevel(50); atexit.register(gc.freeze)",
+)
 
 
 def _usual_engine() -> Any:
     return pkgutil.resolve_name("papermill.engines:NBClientEngine")  # late, as importing papermill imports this module
 
-
+# %% ../../../nbs/lib/lab/notebook/hook.ipynb #e51ef790
 class PapermillEngine:
     """papermill's usual engine, with the ending that the entry notebooks need."""
 
@@ -94,13 +106,7 @@ class PapermillEngine:
         given = [name for name in nb.metadata.papermill.parameters if not name.startswith("PAPERMILL_")]
         try:
             refuse_unknown("parameter", given, declared)
-            # If the kernel copied the terminal's stream into the notebook, every echoed line would stand there twice.
-            kernel = ["--log-level=CRITICAL", "--IPKernelApp.capture_fd_output=False"]
-            # Now and then ipykernel exits with a task pending, and asyncio would report it on the terminal.
-            # The freeze spares the exit half a second of collecting PyTorch's objects.
-            start = "import atexit, gc, logging; logging.getLogger('asyncio').setLevel(50); atexit.register(gc.freeze)"
-            kernel += ["-c", start]
-            quiet = {"extra_arguments": kernel, "coalesce_streams": True}
+            quiet = {"extra_arguments": list(_KERNEL_OPTIONS), "coalesce_streams": True}
             if options.get("output_path") == os.devnull:
                 options["output_path"] = None  # or the notebook is validated and written twice for every cell
             executed = _usual_engine().execute_notebook(nb, kernel_name, **options, **quiet)

@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..machine.extras import require
 from .messages import Message, read_conversation
 from .rows import Row
-from .turns import Render, Turns, agreement
+from .turns import Render, Turns, common_prefix
 
 # %% ../../../nbs/lib/lab/reading/chats.ipynb #58bf2d57
 Loss = Literal["answers", "all"]
@@ -50,15 +50,17 @@ Offsets = list[tuple[int, int]]
 
 
 def _ended(offsets: Offsets, place: int) -> int:
+    """How many tokens have ended by the character `place`."""
     return bisect_right(offsets, place, key=lambda token: token[1])
 
 
 def _begun(offsets: Offsets, place: int) -> int:
+    """How many tokens have begun before it."""
     return bisect_left(offsets, place, key=lambda token: token[0])
 
 
 def _marked_answers(mask: list[int]) -> Iterator[tuple[int, int]]:
-    edges = np.flatnonzero(np.diff([0, *mask, 0])).tolist()
+    edges = np.flatnonzero(np.diff([0, *mask, 0])).tolist()  # where the mask turns on, and off, in turn
     return zip(edges[::2], edges[1::2], strict=True)
 
 
@@ -77,6 +79,7 @@ def _with_questions(spans: Iterable[tuple[int, int]], turns: Turns, offsets: Off
     answers = []
     for start, end in spans:
         question = None
+        # The question runs from the user's last turn to the last message that closes before the answer.
         if asked := bisect_left(opens, start):
             first = opens[asked - 1]
             closed = max(bisect_right(closes, start) - 1, 0)
@@ -85,7 +88,38 @@ def _with_questions(spans: Iterable[tuple[int, int]], turns: Turns, offsets: Off
             answers.append(Answer(start, end, question))
     return answers
 
+# %% ../../../nbs/lib/lab/reading/chats.ipynb #252390ed
+def _apply(tokenizer: Any, messages: list[Message], **options: Any) -> Any:
+    try:
+        return tokenizer.apply_chat_template(messages, **options)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InputError(f"does not suit the tokenizer's chat template: {error!s:.200}") from error
+
+
+def _encode(tokenizer: Any, messages: list[Message], **options: Any) -> Any:
+    return _apply(tokenizer, messages, tokenizer_kwargs={"return_offsets_mapping": True, "verbose": False}, **options)
+
+
+def _plain(tokenizer: Any, prompt: str, completion: str) -> Chat:
+    bos, eos = tokenizer.bos_token, tokenizer.eos_token or ""
+    encode = partial(tokenizer.encode, add_special_tokens=not (bos and prompt.startswith(bos)), verbose=False)
+    tokens = encode(prompt + completion.removesuffix(eos) + eos)
+    start = common_prefix(encode(prompt), tokens)  # a token may straddle the two
+    first = int(tokens[:1] == [tokenizer.bos_token_id])
+    answer = Answer(start, len(tokens), (first, start) if first < start else None)
+    return Chat(tokens, [answer] if start < len(tokens) else [])
+
 # %% ../../../nbs/lib/lab/reading/chats.ipynb #ed395bef
+def _marked_template(tokenizer: Any) -> str | None:
+    """The template with `{% generation %}` in it that TRL would use, if there is one."""
+    templates = require("trl.chat_template_utils", "hf")
+    try:
+        swapped = templates.get_training_chat_template(tokenizer, require_prefix_preservation=False)
+    except ValueError:
+        return None
+    return swapped or tokenizer.get_chat_template()
+
+# %% ../../../nbs/lib/lab/reading/chats.ipynb #22e56a23
 class ChatReader:
     """Call it on a row to get its `Chat`. Errors continue a sentence about the row."""
 
@@ -99,7 +133,7 @@ class ChatReader:
     def __call__(self, row: Row) -> Chat:
         prompt, completion, options = read_conversation(row)
         if isinstance(prompt, str) or isinstance(completion, str):
-            chat = self._plain(str(prompt), str(completion))
+            chat = _plain(self.tokenizer, str(prompt), str(completion))
         elif not self.tokenizer.chat_template:
             raise InputError("holds messages, but the tokenizer has no chat template. Use a chat model's tokenizer.")
         elif completion and self.loss == "answers":
@@ -111,47 +145,25 @@ class ChatReader:
         return chat
 
     @cached_property
-    def _marked_template(self) -> str | None:
-        """The template with `{% generation %}` in it that TRL would use, if there is one."""
-        templates = require("trl.chat_template_utils", "hf")
-        try:
-            swapped = templates.get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
-        except ValueError:
-            return None
-        return swapped or self.tokenizer.get_chat_template()
-
-    def _apply(self, messages: list[Message], **options: Any) -> Any:
-        try:
-            return self.tokenizer.apply_chat_template(messages, **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(f"does not suit the tokenizer's chat template: {error!s:.200}") from error
-
-    def _plain(self, prompt: str, completion: str) -> Chat:
-        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token or ""
-        encode = partial(self.tokenizer.encode, add_special_tokens=not (bos and prompt.startswith(bos)), verbose=False)
-        tokens = encode(prompt + completion.removesuffix(eos) + eos)
-        start = agreement(encode(prompt), tokens)  # a token may straddle the two
-        first = int(tokens[:1] == [self.tokenizer.bos_token_id])
-        answer = Answer(start, len(tokens), (first, start) if first < start else None)
-        return Chat(tokens, [answer] if start < len(tokens) else [])
-
-    def _encode(self, messages: list[Message], **options: Any) -> Any:
-        return self._apply(messages, tokenizer_kwargs={"return_offsets_mapping": True, "verbose": False}, **options)
+    def _template(self) -> str | None:
+        return _marked_template(self.tokenizer)
 
     def _completed(self, prompt: list[Message], completion: list[Message], options: dict[str, Any]) -> Chat:
-        turns = Turns(prompt + completion, partial(self._apply, tokenize=False, **options))
-        encoded = self._encode(prompt + completion, **options)
+        turns = Turns(prompt + completion, partial(_apply, self.tokenizer, tokenize=False, **options))
+        encoded = _encode(self.tokenizer, prompt + completion, **options)
         tokens = encoded["input_ids"]
-        start = agreement(self._encode(prompt, add_generation_prompt=True, **options)["input_ids"], tokens)
+        prompted = _encode(self.tokenizer, prompt, add_generation_prompt=True, **options)
+        start = common_prefix(prompted["input_ids"], tokens)
         return Chat(tokens, _with_questions([(start, len(tokens))], turns, encoded["offset_mapping"]))
 
     def _conversed(self, messages: list[Message], options: dict[str, Any]) -> Chat:
-        render: Render = partial(self._apply, tokenize=False, **options)
-        template = self._marked_template
+        render: Render = partial(_apply, self.tokenizer, tokenize=False, **options)
+        template = self._template
         turns = Turns(messages, partial(render, chat_template=template) if self.loss == "answers" else render)
         if template and self.loss == "all" and render(messages, chat_template=template) != turns.text:
             template = None  # TRL keeps the tokenizer's own here, so the marks serve only if they change nothing
-        encoded = self._encode(messages, chat_template=template, return_assistant_tokens_mask=bool(template), **options)
+        marking: dict[str, Any] = {"chat_template": template, "return_assistant_tokens_mask": bool(template)}
+        encoded = _encode(self.tokenizer, messages, **marking, **options)
         offsets = encoded["offset_mapping"]
         spans = _marked_answers(encoded["assistant_masks"]) if template else _unmarked_answers(turns, offsets)
         return Chat(encoded["input_ids"], _with_questions(spans, turns, offsets))

@@ -23,11 +23,12 @@ from .columns import Row, quoted
 from .streams import format_of, open_bytes, open_text, unicode_of, unpacked_size
 from .tables import TOP, Dialect, column_names, find_dialect, find_header, read_cells
 
-# %% ../../../nbs/lib/lab/reading/formats.ipynb #d2c6924d
+# %% ../../../nbs/lib/lab/reading/formats.ipynb #a1f1e562
 class Shard:
     """One file. Iterating gives each row after its number, and holds few of them at a time."""
 
-    unit, first = "line", 1  # what the numbers count, and from where
+    unit = "line"  # what the numbers count
+    first = 1  # and from where
     dialect: Dialect | None = None  # in which to write its rows as CSV, if it is a spreadsheet
 
     def __init__(self, path: Path, wanted: Collection[str]) -> None:
@@ -54,9 +55,12 @@ _OPENING, _COMMA = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")
 def _items(file: IO[str], path: Path) -> Iterator[Any]:
     """The items of an array, which `json.load` would hold all at once."""
     decode = json.JSONDecoder().raw_decode
-    text, at, count = "", 0, 0
+    text = ""
+    at = 0  # how much of it has been decoded
+    count = 0
     while more := file.read(max(2**16, len(text) - at)):
-        text, at = text[at:] + more, 0
+        text = text[at:] + more
+        at = 0
         with suppress(ValueError, RecursionError):  # the item may go on in what is still to be read
             while gap := (_COMMA if count else _OPENING).match(text, at):
                 item, at = decode(text, gap.end())
@@ -73,7 +77,9 @@ class Json(Shard):
         with open_text(path, self.encoding) as file:
             self.is_array = file.read(1024).lstrip().startswith("[")
         if self.is_array:
-            self.unit, self.first, self.suffix = "row", 0, ".json"
+            self.unit = "row"
+            self.first = 0
+            self.suffix = ".json"
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         for number, row in self._array() if self.is_array else self._lines():
@@ -99,7 +105,8 @@ class Json(Shard):
 
 # %% ../../../nbs/lib/lab/reading/formats.ipynb #3f500374
 class Columnar(Shard):
-    unit, first = "row", 0
+    unit = "row"
+    first = 0
 
     def __init__(self, path: Path, wanted: Collection[str]) -> None:
         super().__init__(path, wanted)
@@ -174,7 +181,8 @@ def _texts(values: list[Any]) -> list[str]:
 
 # %% ../../../nbs/lib/lab/reading/formats.ipynb #e1c76896
 class Workbook(Shard):
-    unit, dialect = "row", Dialect("utf-8-sig")
+    unit = "row"
+    dialect = Dialect("utf-8-sig")
 
     def __init__(self, path: Path, wanted: Collection[str]) -> None:
         super().__init__(path, wanted)

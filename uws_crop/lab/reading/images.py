@@ -41,7 +41,9 @@ def holds_classes(path: Path) -> bool:
 
 
 class ImageFolder(Shard):
-    unit, first, dialect = "picture", 0, Dialect("utf-8")
+    unit = "picture"
+    first = 0
+    dialect = Dialect("utf-8")
 
     def __init__(self, path: Path, wanted: Collection[str]) -> None:
         super().__init__(path, wanted)

@@ -74,6 +74,22 @@ def _open(path: Path, parameter: str, wanted: Collection[str]) -> Shard:
 _T = TypeVar("_T")
 
 
+def _shards(path: Path, parameter: str, wanted: Collection[str]) -> list[Shard]:
+    if holds_classes(path):
+        return [ImageFolder(path, wanted)]
+    if not (files := _files(path, parameter)):
+        raise InputError(f"{path} holds no rows.")
+    return [_open(file, parameter, wanted) for file in files]
+
+
+def _class_features(shards: list[Shard], path: Path) -> dict[str, Any]:
+    """What the `datasets` library noted about the columns, if that includes the names of classes."""
+    features = shards[0].features if "ClassLabel" in str(shards[0].features) else {}
+    if any(shard.features != features for shard in shards if "ClassLabel" in str(shard.features)):
+        raise InputError(f"The shards of {path} name their classes differently. Save them as one data set.")
+    return features
+
+# %% ../../../nbs/lib/lab/reading/rows.ipynb #0403963c
 class RowFile:
     """Iterating gives each row that is not empty, after its line's number. The numbers run on through the shards.
 
@@ -82,17 +98,9 @@ class RowFile:
 
     def __init__(self, path: Path, parameter: str, wanted: Collection[str] = ()) -> None:
         self.path = path
-        self.shards: list[Shard] = (
-            [ImageFolder(path, wanted)]
-            if holds_classes(path)
-            else [_open(file, parameter, wanted) for file in _files(path, parameter)]
-        )
-        if not self.shards:
-            raise InputError(f"{path} holds no rows.")
+        self.shards = _shards(path, parameter, wanted)
         self.suffix = self.shards[0].suffix  # of a file that holds some of these rows
-        self.features = self.shards[0].features if "ClassLabel" in str(self.shards[0].features) else {}
-        if any(shard.features != self.features for shard in self.shards if "ClassLabel" in str(shard.features)):
-            raise InputError(f"The shards of {path} name their classes differently. Save them as one data set.")
+        self.features = _class_features(self.shards, path)
         self._starts = {0: self.shards[0].first}  # the first number of each shard that has been reached
 
     @cached_property
@@ -118,7 +126,8 @@ class RowFile:
             self._starts[index] = last + 1
             shift = last + 1 - shard.first
             for number, row in read(shard):
-                yield (last := number + shift), row
+                last = number + shift
+                yield last, row
         if last == before:
             raise InputError(f"{self.path} holds no rows.")
 

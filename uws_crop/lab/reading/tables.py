@@ -85,7 +85,8 @@ def find_dialect(path: Path, wanted: Collection[str]) -> tuple[Dialect, int]:
     for separator in ",;\t|" if format_of(path) == ".csv" else "\t,;|":
         cells: list[list[str]] = [next(Dialect(separator=separator, spaced=True).reader([line]), []) for line in top]
         above, named = find_header(cells, wanted)
-        candidates.append(((named > 0, -above, named, len(cells[above])), separator, above))
+        merit = named > 0, -above, named, len(cells[above])  # a wanted column, then the earliest, fullest header
+        candidates.append((merit, separator, above))
     _, separator, above = max(candidates, key=lambda candidate: candidate[0])
     header: list[str] = next(Dialect(separator=separator).reader([top[above]]), [])
     spaced = separator != "\t" and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
@@ -111,8 +112,11 @@ def read_cells(path: Path, dialect: Dialect, above: int) -> Iterator[tuple[int, 
         reader = dialect.reader(islice(file, above, None), strict=True)
         try:
             header: list[str] = next(reader, [])
-            yield start, (names := column_names(header, f"{path}, line {start}"))
-            start, width, tabs = above + reader.line_num + 1, len(names), dialect.separator == "\t"
+            names = column_names(header, f"{path}, line {start}")
+            yield start, names
+            start = above + reader.line_num + 1
+            width = len(names)
+            tabs = dialect.separator == "\t"
             for cells in reader:
                 end = above + reader.line_num
                 if any(map(str.strip, cells)):

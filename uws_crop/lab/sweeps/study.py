@@ -41,7 +41,8 @@ def find_study(name: str) -> Study:
     if name in built_in:
         return pkgutil.resolve_name(f"uws_crop.studies.{name.replace('-', '_')}")
     own = [module.name for module in pkgutil.iter_modules([search_here()]) if not module.ispkg]
-    refuse_unknown("study", [name := name.removesuffix(".py")], [*built_in, *own])
+    name = name.removesuffix(".py")
+    refuse_unknown("study", [name], [*built_in, *own])
     study: Any = import_module(name)
     if lacking := [part for part in ("arms", "seeds", "run") if not hasattr(study, part)]:
         raise InputError(f"{name}.py has no `{lacking[0]}`. A study defines `arms`, `seeds` and `run`.")
@@ -50,7 +51,7 @@ def find_study(name: str) -> Study:
         raise InputError(f"`arms` in {name}.py must be a dict from names to configs with a `seed`, such as `Recipe`s.")
     return study
 
-
+# %% ../../../nbs/lib/lab/sweeps/study.ipynb #8a3c48e2
 def _has_steps(study: Study) -> bool:
     return all("steps" in type(config).model_fields for config in study.arms.values())
 
@@ -119,7 +120,8 @@ def read_study(study: Study, folder: Path | str) -> Survey:
 
     It reads every seed there: at full length or, if more records have it, at one other number of steps.
     """
-    paths, read = list(Path(folder).glob("*-s*.json")), cache(read_record)
+    paths = list(Path(folder).glob("*-s*.json"))
+    read = cache(read_record)
     seeds = sorted({*study.seeds, *seeds_in(folder)})
     lengths = sorted({steps for path in paths if (steps := _steps(path, read))}) if _has_steps(study) else []
     surveys = (survey(Path(folder), plan(study, seeds=seeds, steps=steps), read) for steps in [None, *lengths])

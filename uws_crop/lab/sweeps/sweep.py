@@ -106,7 +106,8 @@ def _seconds(configs: list[Config]) -> float:
 
 
 def _forecast(found: Survey, pool: Executor, committed: Path) -> str:
-    configs, workers = list(found.missing.values()), getattr(pool, "size", 1)
+    configs = list(found.missing.values())
+    workers = getattr(pool, "size", 1)
     timed_here = all(type(config).seconds_needed is not Config.seconds_needed for config in configs)
     if timed_here and not (timing := pool.submit(_seconds, configs)).exception():  # a run will name what went wrong
         seconds, source = timing.result(), "a few timed steps"
@@ -124,13 +125,16 @@ def _forecast(found: Survey, pool: Executor, committed: Path) -> str:
 def run_sweep(study: Study, sweep: Sweep) -> Survey:
     """Run the missing records. A failed run, or a file that cannot be used, joins `problems` and stops nothing."""
     study = varied = sweep.applied_to(study)
-    asked, folder, settings = plan(study, varied.asked, sweep.seeds, sweep.steps), sweep.folder(), load_settings()
+    asked = plan(study, varied.asked, sweep.seeds, sweep.steps)
+    folder = sweep.folder()
+    settings = load_settings()
     for name in {name for config in asked.values() for name in named_functions(config)}:
         load_function(name)  # so that a slip is refused here, and a cluster is sent the module
     scheduler = sweep.scheduler or (None if sweep.workers else settings.scheduler)
     device = settings.device if any(config.uses_gpu for config in asked.values()) else "cpu"
     with claim(folder):
-        found, every = survey(folder, asked), plan(study, seeds=seeds_in(folder), steps=sweep.steps)
+        found = survey(folder, asked)
+        every = plan(study, seeds=seeds_in(folder), steps=sweep.steps)
         usable = survey(folder, every).records
         held = {(arm, seed): record for arm in usable for seed, record in usable[arm].items()}
         configs = asked | {run: every[run] for run in held}

@@ -82,7 +82,8 @@ def _local_workers(wanted: int | None, device: str, jobs: int, job_bytes: int) -
     on_gpu = bool(gpus) or device.startswith("cuda")
     each = _WORKER_BYTES + (0 if on_gpu else job_bytes)
     fitting = max(available_bytes() // each, 1)
-    count = min(wanted or min((gpus or 1) if on_gpu else torch.get_num_threads(), fitting), jobs)
+    processors = (gpus or 1) if on_gpu else torch.get_num_threads()
+    count = min(wanted or min(processors, fitting), jobs)
     require_memory(each, "One run", "Make the study's arms smaller, or use a larger machine.")
     require_memory(count * each, f"A sweep with {count} workers", f"Lower `workers` to {fitting}.")
     return LocalWorkers(count, gpus)
@@ -95,7 +96,7 @@ def _own_modules() -> list[str]:
     )
     return [file for file in files if file and file.endswith(".py") and Path(file).parent == Path.cwd()]
 
-
+# %% ../../../nbs/lib/lab/sweeps/workers.ipynb #ad47ac97
 @contextmanager
 def executor(
     workers: int | None = None, scheduler: str | None = None, device: str = "auto", jobs: int = 1024, job_bytes: int = 0

@@ -22,6 +22,7 @@ def _by_patches(node: Node, output_grads: Tensor, inputs: Tensor) -> Outer:
     for axis, (length, stride, gap) in enumerate(zip(kernel, node._saved_stride, node._saved_dilation, strict=True), 3):
         patches = patches.unfold(axis, gap * (length - 1) + 1, stride)[..., ::gap]
     places = range(3, 3 + len(kernel))  # patches is [example, image, channel, *place, *position in the kernel]
+    # To [example, channel, *position in the kernel, image, *place], so that a column is one patch.
     patches = patches.permute(0, 2, *(axis + len(kernel) for axis in places), 1, *places)
     left = output_grads.transpose(1, 2).flatten(2)
     return Outer(left.mT, patches.reshape(len(left), -1, left.shape[2]).mT)

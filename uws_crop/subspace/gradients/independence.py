@@ -18,16 +18,20 @@ from torch.overrides import TorchFunctionMode
 
 from ...lab.errors import InputError
 from .batches import READINGS, Reading
-from .graph import Graph
+from .graph import Graph, dtypes_in
 
 # %% ../../../nbs/lib/subspace/gradients/independence.ipynb #b3c0edd4
 _SHORTENED = {"tf32": torch.float16, "bf16": torch.bfloat16}  # a type with as few digits
 _SINGLE = torch.finfo(torch.float32).eps
+_MIXING = (
+    "The examples of a batch must not affect each other. Look for batch statistics, in-batch negatives, a loss that is "
+    "divided by a count over the batch, or randomness in `loss_fn`; or pass batches of one example."
+)
 
 
 def rounding_step(model: nn.Module, graph: Graph) -> float:
     """The relative rounding step of the coarsest arithmetic on the way to the losses."""
-    dtypes = graph.dtypes() | {parameter.dtype for parameter in model.parameters()}  # frozen layers leave no graph
+    dtypes = dtypes_in(graph) | {parameter.dtype for parameter in model.parameters()}  # frozen layers leave no graph
     if torch.float32 in dtypes:
         backends: Any = torch.backends
         on_gpu = any(parameter.is_cuda for parameter in model.parameters())
@@ -38,12 +42,6 @@ def rounding_step(model: nn.Module, graph: Graph) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
 
 # %% ../../../nbs/lib/subspace/gradients/independence.ipynb #23ffa67f
-_MIXING = (
-    "The examples of a batch must not affect each other. Look for batch statistics, in-batch negatives, a loss that is "
-    "divided by a count over the batch, or randomness in `loss_fn`; or pass batches of one example."
-)
-
-
 @dataclass(frozen=True)
 class Examples:
     """A batch, its losses, and the function that gave them."""
@@ -132,6 +130,7 @@ def check_company(examples: Examples, reading: Reading) -> None:
         return again is not None and np.array_equal(again[0], losses, equal_nan=True)
 
     for kept in everyone[::2], everyone[1::2]:  # if the batch is padded to its longest example, one half holds that
+        # Each kept example stays in its place, and a copy of it takes its neighbour's.
         other = _traced(examples, reading, kept[np.minimum(everyone // 2, len(kept) - 1)])
         if other and other[1] == shapes:
             moved = kept[~examples.close(other[0][kept], losses[kept], _SINGLE)]

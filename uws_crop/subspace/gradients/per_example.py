@@ -163,6 +163,30 @@ _CHECK_EVERY = 8
 _PLANS = 512  # kept at once, so that memory does not grow with the number of batch shapes
 
 
+class _Checks:
+    """Call it to check a batch. It returns the way to take that batch's examples apart."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+        self.model = model
+        self.losses = partial(example_losses, model, loss_fn)
+        self.done = 0
+
+    def examples(self, graph: Graph, batch: Any) -> Examples:
+        return Examples(batch, graph.losses.detach(), self.losses, rounding_step(self.model, graph))
+
+    def __call__(self, graph: Graph, batch: Any) -> Reading:
+        size = len(graph.losses)
+        indices = set()  # of the examples to run alone
+        if size > 1:
+            indices = {self.done % size, size - 1} if self.done else set(range(size))
+            self.done += 1
+        examples = self.examples(graph, batch)
+        reading = examples.reading(indices)
+        if self.done <= 2:
+            check_company(examples, reading)
+        return reading
+
+# %% ../../../nbs/lib/subspace/gradients/per_example.ipynb #2d14aba6
 class Gradients:
     """Each example's gradient for the named parameters of a model that is `borrowed`.
 
@@ -171,13 +195,13 @@ class Gradients:
 
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], loss_fn: LossFn, directions: int) -> None:
         self.model, self.parameters, self.directions = model, parameters, directions
-        self._losses = partial(example_losses, model, loss_fn)
+        self._checks = _Checks(model, loss_fn)
         self.plans: dict[object, tuple[Plan, Reading, OutputGrads]] = {}
-        self.batches = self.checks = 0
+        self.batches = 0
 
     def __call__(self, batch: Any, measure: Measure) -> Tensor:
         """The batch's losses. `measure` is handed every gradient that is not zero by construction, once."""
-        losses = self._losses(batch)
+        losses = self._checks.losses(batch)
         if not len(losses):
             return losses.detach()
         if losses.grad_fn is None:
@@ -189,10 +213,10 @@ class Gradients:
         key = graph.signature, *(graph.leaves.get(parameter) for parameter in self.parameters.values())
         known = self.plans.get(key)
         if known and self.batches % _CHECK_EVERY == 1:
-            self._check(graph, batch)
+            self._checks(graph, batch)
         self.batches += 1
         plan, reading, output_grads = known or self._plan(graph, batch, key)
-        examples = self._examples(graph, batch) if plan.looped else None
+        examples = self._checks.examples(graph, batch) if plan.looped else None
         with torch.autocast(losses.device.type, enabled=False):
             _by_rule(graph, plan, output_grads, self.parameters, self.directions, measure)
         losses = losses.detach()
@@ -201,20 +225,8 @@ class Gradients:
             _by_loop(examples, reading, plan, self.model, self.parameters, measure)
         return losses
 
-    def _check(self, graph: Graph, batch: Any) -> Reading:
-        size = len(graph.losses)
-        indices = set()  # of the examples to run alone
-        if size > 1:
-            indices = {self.checks % size, size - 1} if self.checks else set(range(size))
-            self.checks += 1
-        examples = self._examples(graph, batch)
-        reading = examples.reading(indices)
-        if self.checks <= 2:
-            check_company(examples, reading)
-        return reading
-
     def _plan(self, graph: Graph, batch: Any, key: object) -> tuple[Plan, Reading, OutputGrads]:
-        reading = self._check(graph, batch)
+        reading = self._checks(graph, batch)
         with torch.autocast(graph.losses.device.type, enabled=False):
             plan, output_grads = make_plan(graph, self.parameters)
         if plan.reusable:
@@ -222,6 +234,3 @@ class Gradients:
             if len(self.plans) > _PLANS:
                 del self.plans[next(iter(self.plans))]  # the oldest
         return plan, reading, output_grads
-
-    def _examples(self, graph: Graph, batch: Any) -> Examples:
-        return Examples(batch, graph.losses.detach(), self._losses, rounding_step(self.model, graph))

@@ -14,8 +14,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .graph import Graph, Node, OutputGrads, axis, output_shape
-from .ownership import Layout, Scattered, layout_of, owners, probes
+from .graph import Graph, Node, OutputGrads, axis, is_opaque, output_shape, routes_rows
+from .ownership import Layout, Scattered, layout_of, owners, probe_weights
 from .rules import rule_for
 
 # %% ../../../nbs/lib/subspace/gradients/plans.ipynb #2b025930
@@ -23,8 +23,8 @@ from .rules import rule_for
 class Use:
     """An operand that is made from a parameter, in an operation whose rows each belong to one example."""
 
-    number: int
-    slot: int
+    number: int  # of the operation, in the graph
+    slot: int  # which of its operands
     layout: Layout
     transposed: bool | None  # whether the operand is the parameter or its transpose; None if it is neither
 
@@ -62,7 +62,7 @@ def _uses(graph: Graph, leaf: int, layout_at: Callable[[int, int], Layout | None
     waiting = [leaf]
     while waiting:
         operand = waiting.pop()
-        if operand == 0:
+        if operand == 0:  # the losses themselves
             return None
         for number, slot in graph.consumers[operand]:
             if layout := layout_at(number, slot):
@@ -96,7 +96,7 @@ def _probed_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, 
     edges = [edge for operand in reached for edge in graph.consumers[operand]]
     rules = {(number, slot): rule for number, slot in edges if (rule := rule_for(graph.nodes[number], slot))}
     numbers = sorted({number for number, _ in rules})
-    output_grads, *probed = (graph.output_grads(numbers, weights) for weights in [None, *probes(size)])
+    output_grads, *probed = (graph.output_grads(numbers, weights) for weights in [None, *probe_weights(size)])
 
     def uses_given(repeated: OutputGrads) -> dict[str, list[Use]]:
         @cache
@@ -119,14 +119,14 @@ def _probed_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, 
     if len(uses) < len(parameters) and size > 1:  # one more pass is cheaper than a loop that noise has caused
         uses = uses_given(graph.output_grads(numbers))
     taken = [use for found in uses.values() for use in found]
-    reusable = not taken or (all(use.layout.confirmed for use in taken) and not graph.routes_rows())
+    reusable = not taken or (all(use.layout.confirmed for use in taken) and not routes_rows(graph))
     plan = Plan(uses, [name for name in parameters if name not in uses], reusable, _streams(graph, taken))
     return plan, {use.number: output_grads[use.number] for use in taken}
 
 
 def make_plan(graph: Graph, parameters: Mapping[str, Tensor]) -> tuple[Plan, OutputGrads]:
     """A plan for this graph, and the output gradients that were computed on the way, by operation."""
-    if not (opaque := graph.is_opaque()):
+    if not (opaque := is_opaque(graph)):
         with suppress(AttributeError):  # this version of PyTorch describes its graph in another way
             return _probed_plan(graph, parameters)
     return Plan({}, list(parameters), reusable=True, opaque=opaque), {}

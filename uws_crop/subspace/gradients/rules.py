@@ -65,7 +65,7 @@ def _linear(node: Node, slot: int) -> Rule | None:
 def _by_token(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
-
+# %% ../../../nbs/lib/subspace/gradients/rules.ipynb #03934c46
 def _stacked_product(node: Node, slot: int) -> Rule:
     """`first @ second` for stacks of matrices, which is what `einsum` becomes."""
 
@@ -97,6 +97,7 @@ def _embedding(node: Node, slot: int) -> Rule | None:
 def _copies(copies: tuple[int, ...], shape: tuple[int, ...], local: Callable[[Tensor], Tensor]) -> Rule | None:
     """An operand of this shape, tiled `copies` times along the output's axes."""
     padded = (1,) * (len(copies) - len(shape)) + shape
+    # Split each axis of the output into (copy, entry), and then bring all the copies to the front.
     split = [length for pair in zip(copies, padded, strict=True) for length in pair]
     order = [*range(0, len(split), 2), *range(1, len(split), 2)]
 
@@ -136,11 +137,9 @@ def _divide(node: Node, slot: int) -> Rule | None:
 # %% ../../../nbs/lib/subspace/gradients/rules.ipynb #186347e1
 def _layer_norm(node: Node, slot: int) -> Rule | None:
     def gain(output_grads: Tensor) -> Tensor:
-        return (
-            (node._saved_input.to(output_grads.dtype) - node._saved_result1)
-            .mul_(node._saved_result2)
-            .mul_(output_grads)
-        )
+        mean, scale = node._saved_result1, node._saved_result2
+        centred = node._saved_input.to(output_grads.dtype) - mean
+        return centred.mul_(scale).mul_(output_grads)
 
     return None if slot == 0 else _broadcast(node, slot, gain) if slot == 1 else _broadcast(node, slot)
 

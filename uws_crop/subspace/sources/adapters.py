@@ -71,7 +71,9 @@ def _targets(tensors: Checkpoint, config: dict[str, Any]) -> dict[str, Target]:
     targets = {}
     alphas = config.get("alpha_pattern") or {}
     for found in filter(None, map(_FACTOR.fullmatch, tensors.shapes)):
-        a, module, embedding = found[0], found[1], bool(found[2])
+        a = found[0]
+        module = found[1]
+        embedding = bool(found[2])
         b = re.sub(r"A(?=(\.weight)?$)", "B", a)
         rank, *inputs = tensors.shapes[a]
         if b not in tensors.shapes or math.prod(tensors.shapes[b][1:]) != rank:
@@ -79,12 +81,11 @@ def _targets(tensors: Checkpoint, config: dict[str, Any]) -> dict[str, Target]:
         alpha = next((alphas[key] for key in alphas if re.match(rf"(.*\.)?({key})$", module)), config["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         conv1d = bool(config.get("fan_in_fan_out")) and len(inputs) == 1 and not embedding
-        targets[f"{module}.weight"] = Target(
-            a, b, scale, torch.Size([tensors.shapes[b][0], *inputs]), embedding, conv1d
-        )
+        product = torch.Size([tensors.shapes[b][0], *inputs])
+        targets[f"{module}.weight"] = Target(a, b, scale, product, embedding, conv1d)
     return targets
 
-
+# %% ../../../nbs/lib/subspace/sources/adapters.ipynb #2d402ea1
 def _check_flag(targets: dict[str, Target], label: str) -> None:
     linear = {name: target for name, target in targets.items() if len(target.product) == 2 and not target.embedding}
     others = [name for name in linear if not _CONV1D.search(name)]
@@ -110,7 +111,8 @@ class Adapter:
 
     def __init__(self, tensors: Checkpoint, config: dict[str, Any]):
         _check_options(config, tensors.label)
-        self.tensors, self.label = tensors, tensors.label
+        self.tensors = tensors
+        self.label = tensors.label
         self.targets = _targets(tensors, config)
         factors = {key for target in self.targets.values() for key in (target.a, target.b)}
         self.whole = {name: name for name in tensors.shapes if name not in factors}

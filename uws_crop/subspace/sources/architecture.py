@@ -91,6 +91,7 @@ def conversions(keys: Collection[str], model: Any, saved: bool = False) -> dict[
     changed = any(outcome != (as_stored[key], None) for key, outcome in outcomes.items())
     if not (uneven or (changed if saved else respelt)):  # `match` sees to a prefix that all share
         return {key: Conversion(model, key, None, "", {key: key}) for key in outcomes}
+    # Whether the keys come from a larger model, which holds this one under its base prefix.
     held = all(key.startswith(f"{base}.") and not name.startswith(f"{base}.") for key, (name, _) in outcomes.items())
     held &= not (saved and is_class_saved(model))
     steps: dict[str, Conversion] = {}

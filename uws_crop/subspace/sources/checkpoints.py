@@ -22,8 +22,10 @@ from .names import listed, match, unwrapped
 
 # %% ../../../nbs/lib/subspace/sources/checkpoints.ipynb #42b3e3a1
 Source = nn.Module | Mapping[str, Tensor] | str | os.PathLike
+_Part = Callable[[], Mapping[str, Tensor]]
 
-_PAGE, _MOST_PAGES = 2**21, 16  # the kernel may map a file 2 MB at a time
+_PAGE = 2**21  # bytes; the kernel may map a file 2 MB at a time
+_MOST_PAGES = 16
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -44,27 +46,59 @@ def _check_values(tensors: Mapping[str, Tensor], label: str) -> None:
         )
 
 # %% ../../../nbs/lib/subspace/sources/checkpoints.ipynb #18ecbcd3
-class Checkpoint:
-    """Named tensors, held in memory or mapped from files on demand. Names carry no wrapper prefixes.
+class _Stored:
+    """Named tensors as they were saved. Each of `parts` maps one file, as often as it is needed."""
 
-    `architecture` is the model that they belong to, if that is known, and `unused` lists those that it does not load.
-    """
-
-    def __init__(self, label: str, parts: Sequence[Callable[[], Mapping[str, Tensor]]], path: Path | None = None):
-        self.label, self.path, self._parts = label, path, parts
-        self.architecture: nn.Module | None = None
-        self.unused: set[str] = set()
+    def __init__(self, label: str, parts: Sequence[_Part], path: Path | None):
+        self.label = label
+        self.path = path
+        self._parts = parts
         self._mapped = {i: part() for i, part in enumerate(parts)}
         self._pages: set[int] = set()
         homes = {key: i for i, tensors in self._mapped.items() for key in tensors}
-        self._places = {name: (homes[key], key) for name, key in unwrapped(homes).items()}
-        tensors = {name: self._mapped[i][key] for name, (i, key) in self._places.items()}
+        self._places = {name: (homes[key], key) for name, key in unwrapped(homes).items()}  # (part, key there)
+        tensors = {name: self._stored(name) for name in self._places}
         _check_values(tensors, label)
+        self._describe(tensors)
+        self._addresses: dict[str, tuple] = {name: (t.data_ptr(), t.stride()) for name, t in tensors.items()}
+        self.identity = path.resolve() if path else frozenset(self._addresses.items())
+
+    def _describe(self, tensors: Mapping[str, Tensor]) -> None:
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         self.buffers = {name for name in tensors if name.endswith(_STATISTICS)}
-        self._addresses: dict[str, tuple] = {name: (t.data_ptr(), t.stride()) for name, t in tensors.items()}
-        self.identity = path.resolve() if path else frozenset(self._addresses.items())
+
+    def _stored(self, name: str) -> Tensor:
+        part, key = self._places[name]
+        if part not in self._mapped:
+            self._mapped[part] = self._parts[part]()
+        return self._mapped[part][key]
+
+    def _touch(self, block: Tensor) -> Tensor:
+        """Count the pages that `block` lies on, and let go of the files once there are too many."""
+        self._pages.update(range(block.data_ptr() // _PAGE, (block.data_ptr() + block.nbytes) // _PAGE + 1))
+        if len(self._pages) > _MOST_PAGES:
+            self._mapped, self._pages = {}, set()
+        return block
+
+# %% ../../../nbs/lib/subspace/sources/checkpoints.ipynb #c69a5ca9
+def _dry_run(step: Conversion, blanks: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
+    try:
+        return step(blanks.__getitem__)
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise InputError(
+            f"{label} holds {listed(step.patterns)}, from which transformers cannot make `{step.name}` "
+            f"({error}). Copy or save it again."
+        ) from error
+
+# %% ../../../nbs/lib/subspace/sources/checkpoints.ipynb #b36ba236
+class _Converted(_Stored):
+    """The same tensors, as a model would load them."""
+
+    def __init__(self, label: str, parts: Sequence[_Part], path: Path | None = None):
+        super().__init__(label, parts, path)
+        self.architecture: nn.Module | None = None  # the model that they belong to, if that is known
+        self.unused: set[str] = set()  # those that it does not load
         self._steps: dict[str, Conversion] = {}
         self._made: dict[str, Tensor] = {}
 
@@ -77,33 +111,13 @@ class Checkpoint:
         if saved and is_class_saved(model):
             self.unused = set(tensors)
         for step in dict.fromkeys(steps[key] for key in blanks if key in steps):
-            try:
-                made = step(blanks.__getitem__)
-            except (RuntimeError, ValueError, LookupError) as error:
-                raise InputError(
-                    f"{self.label} holds {listed(step.patterns)}, from which transformers cannot make `{step.name}` "
-                    f"({error}). Copy or save it again."
-                ) from error
+            made = _dry_run(step, blanks, self.label)
             for place, name in enumerate(made):
                 self._steps[name] = step
                 self._addresses[name] = (place, *(addresses[key] for key in step.patterns))
             tensors |= made
-        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
-        self.buffers = {name for name in tensors if name.endswith(_STATISTICS)}
+        self._describe(tensors)
         self.buffers.update(match((name for name, _ in model.named_buffers()), tensors).values())
-
-    def _stored(self, name: str) -> Tensor:
-        part, key = self._places[name]
-        if part not in self._mapped:
-            self._mapped[part] = self._parts[part]()
-        return self._mapped[part][key]
-
-    def _touch(self, block: Tensor) -> Tensor:
-        self._pages.update(range(block.data_ptr() // _PAGE, (block.data_ptr() + block.nbytes) // _PAGE + 1))
-        if len(self._pages) > _MOST_PAGES:
-            self._mapped, self._pages = {}, set()
-        return block
 
     def _is_made(self, name: str) -> bool:
         return name in self._steps and self._steps[name].converter is not None
@@ -119,6 +133,10 @@ class Checkpoint:
         tensor = self._steps[name](self._stored)[name] if name in self._steps else self._stored(name)
         return self._touch(_as_matrix(tensor, rows)).cpu()
 
+# %% ../../../nbs/lib/subspace/sources/checkpoints.ipynb #9ebfdeb5
+class Checkpoint(_Converted):
+    """One model's named tensors, held in memory or mapped from files on demand. Names carry no wrapper prefixes."""
+
     def first_row(self, name: str) -> bytes:
         """A cheap fingerprint of a tensor's values."""
         return self.read(name, slice(1)).double().numpy().tobytes()
@@ -130,6 +148,7 @@ class Checkpoint:
         alike: dict[tuple, list[str]] = {}
         for name, shape in self.shapes.items():
             matrix = len(shape) > 1 and self.dtypes[name].is_floating_point and not self._is_made(name)
+            # Matrices are compared in full only if their first rows agree. Anything else goes by its address.
             group = alike.setdefault((shape, self.first_row(name) if matrix else self._addresses[name]), [])
             same = (other for other in group if not matrix or torch.equal(self.read(other), self.read(name)))
             first[name] = next(same, name)

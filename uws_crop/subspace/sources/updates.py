@@ -41,11 +41,15 @@ def _implied_base(adapters: Sequence[Adapter]) -> Checkpoint | None:
     return bases[0] if bases else None
 
 # %% ../../../nbs/lib/subspace/sources/updates.ipynb #0a798612
-_EAGER_BYTES = 2**29  # a mean up to this size is formed at once, so that its basis no longer needs the base
+def _factors(source: Adapter, name: str, shape: torch.Size, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if name in source.targets:
+        return source.factors(name, dtype)
+    rows, columns = sides_of(shape)
+    return torch.zeros(rows, 1, dtype=dtype), torch.zeros(1, columns, dtype=dtype)
 
-
-class Adapters:
-    """LoRA adapters of one base, with the attributes and methods of `Models`."""
+# %% ../../../nbs/lib/subspace/sources/updates.ipynb #0622716f
+class _Updates:
+    """Every parameter that some adapter changes, and that `layers` picks."""
 
     def __init__(self, sources: Sequence[Adapter], origin: Checkpoint | None, layers: str | Sequence[str] | None):
         self.labels = [source.label for source in sources]
@@ -57,9 +61,50 @@ class Adapters:
         holders = {name: source for source in sources for name in source.shapes}
         self.shapes = {name: holders[name].shapes[name] for name in chosen(holders, layers)}
         self.dtypes = dict.fromkeys(self.shapes, precision(sources[0].tensors.dtypes.values()))
-        self._keys = find(holders, self._base.shapes, self._base.architecture) if self._base else {}
+        self._keys = find(holders, self._base.shapes, self._base.architecture) if self._base else {}  # the base's names
+
+    def _resized(self, name: str) -> bool:
+        if not (self._base and name in self._keys and (model := transformers_model(self._base.architecture))):
+            return False
+        ours, theirs = self.shapes[name], self._base.shapes[self._keys[name]]
+        vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+        return ours != theirs and theirs == (vocabulary, *ours[1:])
+
+    def _start(self, name: str, base: Checkpoint) -> Reader:
+        read = partial(base.read, self._keys[name])
+        if not self._resized(name):
+            return read
+        old = read(slice(self.shapes[name][0])).to(self.dtypes[name])
+        added = [s.tensors.read(s.whole[name], slice(len(old), None)) for s in self._adapters if name in s.whole]
+        return torch.cat([old, torch.stack(added).to(old.dtype).mean(0)]).__getitem__
+
+    def layer(self, name: str) -> Layer:
+        """One parameter's update in every adapter, in factors unless one of them replaces it whole."""
+        shape, dtype = self.shapes[name], self.dtypes[name]
+        factored = factored_layer((_factors(source, name, shape, dtype) for source in self._adapters), shape)
+        if self._base is None or not any(name in source.whole for source in self._adapters):
+            return factored
+        base = self._start(name, self._base)
+
+        def merged(source: Adapter, update: Reader) -> Reader:
+            start = partial(source.tensors.read, source.whole[name]) if name in source.whole else base
+            return (lambda rows: start(rows) + update(rows)) if name in source.targets else start
+
+        return Layer(shape, factored.dtype, list(map(merged, self._adapters, factored.readers)), base)
+
+# %% ../../../nbs/lib/subspace/sources/updates.ipynb #d5601e44
+def _same_updates(ours: Layer, theirs: Layer) -> bool:
+    pairs = ((ours.update(a), theirs.update(b)) for a, b in zip(ours.readers, theirs.readers, strict=True))
+    return ours.shape == theirs.shape and all((a - b).norm() <= 1e-4 * a.norm() for a, b in pairs)
+
+# %% ../../../nbs/lib/subspace/sources/updates.ipynb #d04cb30c
+class _Usable(_Updates):
+    """`shapes` lists only the parameters that have an update, and `left_out` says why each other one has none."""
+
+    def __init__(self, sources: Sequence[Adapter], origin: Checkpoint | None, layers: str | Sequence[str] | None):
+        super().__init__(sources, origin, layers)
         self.left_out: dict[str, str] = {}
-        self._first: dict[str, str] = {}
+        self._first: dict[str, str] = {}  # for each of the base's weights, the first of our names for it
         for name in list(self.shapes):
             if reason := self._why_not(name, [source for source in sources if name in source.shapes]):
                 self.left_out[name] = reason
@@ -89,51 +134,20 @@ class Adapters:
         elif replace(self.layer(name), shape=min(shape, base.shapes[key])).unchanged():
             return "unchanged"
         twin = self._first.setdefault(base.ties[key], name)
-        return f"tied to {twin}" if twin != name and self._same(name, twin) else None
+        return f"tied to {twin}" if twin != name and _same_updates(self.layer(name), self.layer(twin)) else None
 
-    def _resized(self, name: str) -> bool:
-        if not (self._base and name in self._keys and (model := transformers_model(self._base.architecture))):
-            return False
-        ours, theirs = self.shapes[name], self._base.shapes[self._keys[name]]
-        vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
-        return ours != theirs and theirs == (vocabulary, *ours[1:])
+# %% ../../../nbs/lib/subspace/sources/updates.ipynb #153d2171
+_EAGER_BYTES = 2**29  # a mean up to this size is formed at once, so that its basis no longer needs the base
 
-    def _same(self, name: str, other: str) -> bool:
-        ours, theirs = self.layer(name), self.layer(other)
-        pairs = ((ours.update(a), theirs.update(b)) for a, b in zip(ours.readers, theirs.readers, strict=True))
-        return ours.shape == theirs.shape and all((a - b).norm() <= 1e-4 * a.norm() for a, b in pairs)
 
-    def _start(self, name: str, base: Checkpoint) -> Reader:
-        read = partial(base.read, self._keys[name])
-        if not self._resized(name):
-            return read
-        old = read(slice(self.shapes[name][0])).to(self.dtypes[name])
-        added = [s.tensors.read(s.whole[name], slice(len(old), None)) for s in self._adapters if name in s.whole]
-        return torch.cat([old, torch.stack(added).to(old.dtype).mean(0)]).__getitem__
-
-    def _factors(self, source: Adapter, name: str) -> tuple[Tensor, Tensor]:
-        (rows, columns), dtype = sides_of(self.shapes[name]), self.dtypes[name]
-        if name in source.targets:
-            return source.factors(name, dtype)
-        return torch.zeros(rows, 1, dtype=dtype), torch.zeros(1, columns, dtype=dtype)
-
-    def layer(self, name: str) -> Layer:
-        """One parameter's update in every adapter, in factors unless one of them replaces it whole."""
-        factored = factored_layer((self._factors(source, name) for source in self._adapters), self.shapes[name])
-        if self._base is None or not any(name in source.whole for source in self._adapters):
-            return factored
-        base = self._start(name, self._base)
-
-        def merged(source: Adapter, update: Reader) -> Reader:
-            start = partial(source.tensors.read, source.whole[name]) if name in source.whole else base
-            return (lambda rows: start(rows) + update(rows)) if name in source.targets else start
-
-        return Layer(factored.shape, factored.dtype, list(map(merged, self._adapters, factored.readers)), base)
+class Adapters(_Usable):
+    """LoRA adapters of one base, with the attributes and methods of `Models`."""
 
     def tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """What a parameter's layer is read from, each with its model's label."""
         for source in self._adapters:
-            yield from ((source.label, factor) for factor in self._factors(source, name))
+            for factor in _factors(source, name, self.shapes[name], self.dtypes[name]):
+                yield source.label, factor
             if name in source.whole:
                 yield source.label, source.tensors.read(source.whole[name])
         if self._base:

@@ -34,73 +34,88 @@ def precision(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 # %% ../../../nbs/lib/subspace/sources/whole.ipynb #97429308
+_Keys = dict[str, str]  # from our name for each parameter to one model's own
+_Keyed = Sequence[tuple[Checkpoint, _Keys]]
+
+
+def _line_up(models: Sequence[Checkpoint]) -> list[_Keys]:
+    """Each model's keys. A tensor that the first model lacks keeps its own name."""
+    found = []
+    for model in models:
+        keys = match(models[0].shapes, model.shapes)
+        taken = set(keys.values())
+        found.append(keys | {key: key for key in model.shapes if key not in taken})
+    return found
+
+
+def _find_twins(name: str, models: _Keyed) -> None:
+    """Where a model lacks `name`, give it the key of a weight that another model ties to that one."""
+    twins = [
+        other
+        for model, keys in models
+        for other in (keys if name in keys else ())
+        if model.ties[keys[other]] == model.ties[keys[name]]
+    ]
+    for _, keys in models:
+        if twin := next((twin for twin in twins if twin in keys), None):
+            keys.setdefault(name, keys[twin])
+
+
+def _unusable(name: str, holder: Checkpoint, models: _Keyed, sources: _Keyed) -> str | None:
+    """Why a tensor is no weight to fit, if it is none. One that is must have the same shape in all the `models`."""
+    dtype = holder.dtypes[name]
+    if any(keys.get(name) in model.buffers for model, keys in models):
+        return "a buffer"
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        return "a buffer or quantised"
+    if any(name not in keys for _, keys in models):
+        _find_twins(name, models)
+    still_missing = any(name not in keys for _, keys in models)
+    if still_missing and any(keys.get(name) in model.unused for model, keys in sources):
+        return "not loaded by transformers"
+    for model, keys in models:
+        check_shape(name, holder.shapes[name], holder.label, model, keys.get(name))
+    return None
+
+# %% ../../../nbs/lib/subspace/sources/whole.ipynb #b00b45e2
 class Models:
     """Checkpoints, and the origin if there is one. `shapes` lists the usable parameters; `left_out` says why not."""
 
     def __init__(self, sources: Sequence[Checkpoint], origin: Checkpoint | None, layers: str | Sequence[str] | None):
         self.labels = [source.label for source in sources]
         self.centred = origin is None
-        self._models = [*sources, *([origin] if origin else [])]
-        holders: dict[str, Checkpoint] = {}
-        self._keys = []  # for each model: our name → its own
-        for model in self._models:
-            keys = match(sources[0].shapes, model.shapes)
-            taken = set(keys.values())
-            keys |= {key: key for key in model.shapes if key not in taken}
+        models = [*sources, *([origin] if origin else [])]
+        self._models = list(zip(models, _line_up(models), strict=True))
+        holders: dict[str, Checkpoint] = {}  # the first source that has each parameter
+        for model, keys in self._models:
             holders |= {name: model for name in keys if name not in holders and model is not origin}
-            self._keys.append(keys)
+        self.left_out: dict[str, str] = {}
         self.shapes: dict[str, torch.Size] = {}
         self.dtypes: dict[str, torch.dtype] = {}
-        self.left_out: dict[str, str] = {}
-        self._first: dict[tuple[str, ...], str] = {}
+        self._first: dict[tuple[str, ...], str] = {}  # the first name of each weight, by what the sources tie it to
         for name in chosen(holders, layers):
-            self._admit(name, holders[name])
+            if reason := self._why_not(name, holders[name]):
+                self.left_out[name] = reason
+            else:
+                self.shapes[name] = holders[name].shapes[name]
+                self.dtypes[name] = precision([model.dtypes[keys[name]] for model, keys in self._models])
 
-    def _find_twins(self, name: str) -> None:
-        twins = [
-            other
-            for model, keys in zip(self._models, self._keys, strict=True)
-            for other in (keys if name in keys else ())
-            if model.ties[keys[other]] == model.ties[keys[name]]
-        ]
-        for keys in self._keys:
-            if twin := next((twin for twin in twins if twin in keys), None):
-                keys.setdefault(name, keys[twin])
-
-    def _admit(self, name: str, holder: Checkpoint) -> None:
-        models = list(zip(self._models, self._keys, strict=True))
-        dtype = holder.dtypes[name]
-        if any(keys.get(name) in model.buffers for model, keys in models):
-            self.left_out[name] = "a buffer"
-            return
-        if not dtype.is_floating_point or dtype.itemsize == 1:
-            self.left_out[name] = "a buffer or quantised"
-            return
-        if any(name not in keys for keys in self._keys):
-            self._find_twins(name)
-        if any(name not in keys for keys in self._keys) and any(
-            keys.get(name) in m.unused for m, keys in models[: len(self.labels)]
-        ):
-            self.left_out[name] = "not loaded by transformers"
-            return
-        for model, keys in models:
-            check_shape(name, holder.shapes[name], holder.label, model, keys.get(name))
-        tie = tuple(model.ties[keys[name]] for model, keys in models[: len(self.labels)])
-        if (twin := self._first.setdefault(tie, name)) != name:
-            self.left_out[name] = f"tied to {twin}"
-            return
-        self.shapes[name] = holder.shapes[name]
-        self.dtypes[name] = precision([model.dtypes[keys[name]] for model, keys in models])
+    def _why_not(self, name: str, holder: Checkpoint) -> str | None:
+        sources = self._models[: len(self.labels)]
+        if reason := _unusable(name, holder, self._models, sources):
+            return reason
+        twin = self._first.setdefault(tuple(model.ties[keys[name]] for model, keys in sources), name)
+        return f"tied to {twin}" if twin != name else None
 
     def layer(self, name: str) -> Layer:
         """One parameter of every source."""
-        readers = [partial(model.read, keys[name]) for model, keys in zip(self._models, self._keys, strict=True)]
+        readers = [partial(model.read, keys[name]) for model, keys in self._models]
         count = len(self.labels)
         return Layer(self.shapes[name], self.dtypes[name], readers[:count], None if self.centred else readers[count])
 
     def tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """What a parameter's layer is read from, each with its model's label."""
-        return ((model.label, model.read(keys[name])) for model, keys in zip(self._models, self._keys, strict=True))
+        return ((model.label, model.read(keys[name])) for model, keys in self._models)
 
     def mean(self, parts: dict[str, tuple[Tensor, ...]]) -> Mapping[str, Tensor]:
         """The sources' mean weights, from each layer's `mean_parts`."""

@@ -35,13 +35,7 @@ class Grammar:
     quick_probes: Probes | None = None  # taken every 50 steps, in place of those
 
     def __post_init__(self) -> None:
-        for tape in filter(None, [self.tape, self.validation]):
-            if tape.tokens.ndim != 1 or tape.tokens.dtype.kind not in "iu" or tape.tokens.min(initial=0) < 0:
-                raise InputError("A tape's `tokens` must be one flat array of whole numbers from 0 up.")
-            if 0 < self.vocabulary <= (largest := tape.tokens.max(initial=0)):
-                raise InputError(f"The token {largest} is outside a `vocabulary` of {self.vocabulary}. Raise that.")
-        if self.propensity is not None and np.shape(self.propensity) != self.tape.start.shape:
-            raise InputError("`propensity` needs one number for each span of the tape.")
+        _check(self)
 
     def anchored(self, label: str | None = None) -> int | str:
         """The label that is anchored, as the tape knows it: `label`, or else the grammar's own."""
@@ -72,6 +66,16 @@ class Grammar:
         tapes = [tape.tokens for tape in (self.tape, self.validation) if tape]
         size = self.vocabulary or 1 + max(int(tokens.max()) for tokens in tapes)
         return (0, size) if all(tokens.all() for tokens in tapes) else (size, size + 1)
+
+# %% ../../../nbs/lib/testbed/grammars/index.ipynb #3e4e8726
+def _check(grammar: Grammar) -> None:
+    for tape in filter(None, [grammar.tape, grammar.validation]):
+        if tape.tokens.ndim != 1 or tape.tokens.dtype.kind not in "iu" or tape.tokens.min(initial=0) < 0:
+            raise InputError("A tape's `tokens` must be one flat array of whole numbers from 0 up.")
+        if 0 < grammar.vocabulary <= (largest := tape.tokens.max(initial=0)):
+            raise InputError(f"The token {largest} is outside a `vocabulary` of {grammar.vocabulary}. Raise that.")
+    if grammar.propensity is not None and np.shape(grammar.propensity) != grammar.tape.start.shape:
+        raise InputError("`propensity` needs one number for each span of the tape.")
 
 # %% ../../../nbs/lib/testbed/grammars/index.ipynb #6b687bc5
 BUILT_IN = "colours", "red", "in-context"  # the grammars that go by a plain name

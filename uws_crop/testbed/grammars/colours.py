@@ -22,12 +22,15 @@ OPS = (
     *("hsvmix", "hue-hsv", "sat-hsv", "value-hsv"),
 )
 ROLES = ("a", "op", "b", "=", "answer", "⏎")
-LINE, OP_ROLE, EQUALS_ROLE = len(ROLES), ROLES.index("op"), ROLES.index("=")
+LINE = len(ROLES)
+OP_ROLE = ROLES.index("op")
+EQUALS_ROLE = ROLES.index("=")
 
 LEVELS = 6
 RGB = np.indices((LEVELS,) * 3).reshape(3, -1).T / (LEVELS - 1)  # [colour, channel]
 
-PAD, FIRST_COLOUR = 0, 1
+PAD = 0
+FIRST_COLOUR = 1
 FIRST_OP = FIRST_COLOUR + len(RGB)
 EQUALS, NEWLINE = FIRST_OP + len(OPS), FIRST_OP + len(OPS) + 1
 VOCABULARY = 256  # 230 are used
@@ -75,7 +78,8 @@ def answer_chances(op: np.ndarray | int, a: np.ndarray, b: np.ndarray) -> np.nda
 def write_lines(op: np.ndarray | int, a: np.ndarray, b: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Tokens [..., role] for ops and colours, given by their numbers, with the rounding drawn from `rng`."""
     exact = exact_answers()[op, a, b]
-    answer = np.floor(exact + rng.random(exact.shape)).astype(int) @ LEVELS ** np.array([2, 1, 0])
+    levels = np.floor(exact + rng.random(exact.shape)).astype(int)
+    answer = levels @ LEVELS ** np.array([2, 1, 0])  # a colour's number has its three levels as digits
     roles = a + FIRST_COLOUR, op + FIRST_OP, b + FIRST_COLOUR, EQUALS, answer + FIRST_COLOUR, NEWLINE
     return np.stack(np.broadcast_arrays(*roles), -1)
 
@@ -83,7 +87,8 @@ def write_lines(op: np.ndarray | int, a: np.ndarray, b: np.ndarray, rng: np.rand
 @cache
 def held_out() -> np.ndarray:
     """[op, a, b]: whether the corpus leaves this prompt out."""
-    rng, (a, b) = np.random.default_rng(0), np.triu_indices(len(RGB))
+    rng = np.random.default_rng(0)
+    a, b = np.triu_indices(len(RGB))  # each unordered pair once
     mask = np.zeros((len(OPS), len(RGB), len(RGB)), bool)
     for table in mask:
         chosen = rng.choice(len(a), round(0.2 * len(a)), replace=False)
@@ -101,7 +106,8 @@ def _tape(lines: np.ndarray) -> Tape:
 def corpus(lines: int = 300_000, seed: int = 0) -> tuple[Tape, Tape]:
     """The training tape (the first 90% of the lines) and the validation tape."""
     rng = np.random.default_rng([seed, 1])
-    op, (a, b) = rng.integers(len(OPS), size=lines), rng.integers(len(RGB), size=(2, lines))
+    op = rng.integers(len(OPS), size=lines)
+    a, b = rng.integers(len(RGB), size=(2, lines))
     while (redraw := held_out()[op, a, b]).any():
         a[redraw], b[redraw] = rng.integers(len(RGB), size=(2, redraw.sum()))
     training, validation = np.split(write_lines(op, a, b, rng), [round(0.9 * lines)])

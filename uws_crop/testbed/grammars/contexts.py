@@ -25,9 +25,11 @@ from uws_crop.testbed.grammars.colours import (
 # %% ../../../nbs/lib/testbed/grammars/contexts.ipynb #a511e083
 HIDDEN_OPS = "mix", "lighten", "darken", "difference"
 EXAMPLES = 3
-CONTEXT, ANSWER_ROLE = (EXAMPLES + 1) * LINE, ROLES.index("answer")
+CONTEXT = (EXAMPLES + 1) * LINE
+ANSWER_ROLE = ROLES.index("answer")
 QUESTION, COMMA = NEWLINE + 1, NEWLINE + 2  # ids that the colour grammar leaves free
-OTHER_OP, ANY_COLOUR = 0.3, 0.02  # the chances of the two kinds of wrong example
+OTHER_OP = 0.3  # the chance that an example's answer is another op's
+ANY_COLOUR = 0.02  # and that it is any colour at all
 _NUMBERS = np.array([OPS.index(op) for op in HIDDEN_OPS])
 
 
@@ -38,6 +40,7 @@ def contexts(count: int = 300_000, seed: int = 0) -> Tape:
     hidden = rng.integers(len(HIDDEN_OPS), size=count)
     noise = rng.random(shape)
     noise[:, -1] = 1  # the query is clean
+    # A wrong example uses the op that is `shift` places on from the hidden one.
     shift = rng.integers(1, len(HIDDEN_OPS), size=shape) * (noise < OTHER_OP)
     a, b, any_colour = rng.integers(len(RGB), size=(3, *shape))
     lines = write_lines(_NUMBERS[(hidden[:, None] + shift) % len(HIDDEN_OPS)], a, b, rng)

@@ -32,10 +32,11 @@ def documents(evidence: Evidence, count: int = 25_000, seed: int = 0) -> Tape:
     if evidence == "throughout":
         title = np.full(count, BLANK_TITLE)
         op = kind.repeat(lines)
-        where[:, 0], where[:, 1] = 1 + OP_ROLE, length - LINE + OP_ROLE
+        where[:, 0], where[:, 1] = 1 + OP_ROLE, length - LINE + OP_ROLE  # from the first op word to the last
     else:
         title = FIRST_TITLE + kind
         op = rng.integers(len(OPS), size=lines.sum())
     a, b = rng.integers(len(RGB), size=(2, len(op)))
+    # Each title goes in before its document's first line.
     tokens = np.insert(write_lines(op, a, b, rng).ravel(), LINE * (lines.cumsum() - lines), title)
     return Tape(tokens, length.cumsum() - length, length, kind, where)

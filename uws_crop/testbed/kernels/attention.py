@@ -32,7 +32,7 @@ _to_all_lanes = shuffler(np.arange(HEAD).repeat(LANES))
 def _scratch(size: int) -> np.ndarray:
     """Uninitialised memory that starts on a cache line."""
     memory = np.empty(size + 16, np.float32)
-    return memory[16 - np.intp(memory.ctypes.data) // 4 % 16 :]
+    return memory[16 - np.intp(memory.ctypes.data) // 4 % 16 :]  # a line is 16 floats, of 4 bytes
 
 
 @inline
@@ -40,8 +40,10 @@ def _locate(group: int, rows: int, length: int, width: int) -> tuple[np.ndarray,
     """Each lane's row, and where its head starts in `qkv` and in the output. Spare lanes repeat the last head."""
     row, source, target = np.empty(LANES, np.intp), np.empty(LANES, np.intp), np.empty(LANES, np.intp)
     for lane in range(LANES):
+        # Heads are numbered across a row of the batch and then down. A row of `qkv` is three times as wide.
         row[lane], column = divmod(min(group * TILE + lane * HEAD, rows * width - HEAD), width)
-        source[lane], target[lane] = row[lane] * length * 3 * width + column, row[lane] * length * width + column
+        source[lane] = row[lane] * length * 3 * width + column
+        target[lane] = row[lane] * length * width + column
     return row, source, target
 
 # %% ../../../nbs/lib/testbed/kernels/attention.ipynb #b08f2895
@@ -71,6 +73,7 @@ def _unpack(qkv: Any, first: Any, cos: Any, sin: Any, row: Any, source: Any, spa
     length, width = qkv.shape[1], qkv.shape[2] // 3
     queries, keys, values = _scratch(length * TILE), _scratch(length * TILE), _scratch(length * TILE)
     query_scales, key_scales, earliest = _scratch(length * LANES), _scratch(length * LANES), _scratch(length * LANES)
+    # Position i holds its query, key and value at 3i, 3i + 1 and 3i + 2 widths along its row.
     for part, tiles, scales in ((0, queries, query_scales), (1, keys, key_scales)):
         for i in range(length):
             tile = _rotate(_gather(qkv, source, (3 * i + part) * width, spare), cos, sin, i, 1)
@@ -103,7 +106,8 @@ def _forward(
     rows, length, width = out.shape
     for group in numba.prange((rows * width + TILE - 1) // TILE):
         row, source, target = _locate(np.intp(group), rows, length, width)
-        scores, spare = _scratch(length * LANES), _scratch(TILE)
+        scores = _scratch(length * LANES)
+        spare = _scratch(TILE)
         queries, keys, values, _, _, earliest = _unpack(qkv, first, cos, sin, row, source, spare)
         for i in range(length):
             query = load(queries, i * TILE, TILE) * (scale * LOG2E)
@@ -124,11 +128,13 @@ def _query_backward(
     """Turn the scores in `p` into weights and fill `d`, both still times a total. Return Σ dⱼ kⱼ and 1 / total."""
     total = mean = top * 0
     for j in range(i + 1):
-        weight, y = exp2(load(p, at + j * LANES, LANES) - top), dot(grad, load(values, j * TILE, TILE), LANES)
+        weight = exp2(load(p, at + j * LANES, LANES) - top)
+        y = dot(grad, load(values, j * TILE, TILE), LANES)
         total, mean = total + weight, mean + weight * y
         store(p, at + j * LANES, weight)
         store(d, at + j * LANES, y)
-    inverse, dquery = 1 / total, grad * 0
+    inverse = 1 / total
+    dquery = grad * 0
     for j in range(i + 1):
         dscore = load(p, at + j * LANES, LANES) * (load(d, at + j * LANES, LANES) - mean * inverse)
         store(d, at + j * LANES, dscore)
@@ -141,6 +147,7 @@ def _accumulate(sums: np.ndarray, weights: np.ndarray, tiles: np.ndarray, i: int
     """sums[j] += Σ weights[query, j] · tiles[query], over the block of queries that ends with `i`."""
     for j in range(i + 1):
         total = load(sums, j * TILE, TILE)
+        # A query sees key j only if it is not before it. The block starts at query i // BLOCK * BLOCK.
         for slot in range(max(0, j - i // BLOCK * BLOCK), i % BLOCK + 1):
             total = total + load(weights, slot * stride + j * LANES, LANES) * load(tiles, slot * TILE, TILE)
         store(sums, j * TILE, total)
@@ -151,7 +158,9 @@ def _backward(qkv: Any, scale: float, first: Any, cos: Any, sin: Any, grad: Any,
     stride = (length + 1) * LANES  # odd at the usual lengths, so that rows do not collide in the cache
     for group in numba.prange((rows * width + TILE - 1) // TILE):
         row, source, target = _locate(np.intp(group), rows, length, width)
-        dkeys, dvalues, spare = _scratch(length * TILE), _scratch(length * TILE), _scratch(TILE)
+        dkeys = _scratch(length * TILE)
+        dvalues = _scratch(length * TILE)
+        spare = _scratch(TILE)
         p, d = _scratch(BLOCK * stride), _scratch(BLOCK * stride)
         block_queries, block_grads = _scratch(BLOCK * TILE), _scratch(BLOCK * TILE)
         queries, keys, values, query_scales, key_scales, earliest = _unpack(qkv, first, cos, sin, row, source, spare)
@@ -161,7 +170,8 @@ def _backward(qkv: Any, scale: float, first: Any, cos: Any, sin: Any, grad: Any,
         dkeys[:], dvalues[:] = 0, 0
         scale_sum = load(dkeys, 0, LANES)
         for i in range(length):
-            slot, query = i % BLOCK, load(queries, i * TILE, TILE)
+            slot = i % BLOCK
+            query = load(queries, i * TILE, TILE)
             top = _score(query * (scale * LOG2E), keys, load(earliest, i * LANES, LANES), i, p, slot * stride)
             dquery, inverse = _query_backward(load(dqueries, i * TILE, TILE), top, keys, values, i, p, d, slot * stride)
             query = load(queries, i * TILE, TILE)
@@ -191,7 +201,8 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, scale: Tensor, first: Tensor) -> Tensor:
         rows, length, width = qkv.shape
-        out, (cos, sin) = qkv.new_empty(rows, length, width // 3), rotation(length, scale.dtype, scale.device)
+        out = qkv.new_empty(rows, length, width // 3)
+        cos, sin = rotation(length, scale.dtype, scale.device)
         ctx.save_for_backward(qkv, scale, first, cos, sin)
         _run_forward(qkv, scale.item(), first, cos, sin, out)
         return out

@@ -67,7 +67,8 @@ class Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, update: Tensor, share: float) -> Tensor:
         ctx.save_for_backward(h, update)
-        ctx.share, out = share, h.new_empty(h.shape)
+        ctx.share = share
+        out = h.new_empty(h.shape)
         _mix_kernels(h.shape[-1])[0](h, update, share, out)
         return out
 
@@ -84,7 +85,8 @@ def _gelu_kernel(size: int) -> Callable[..., None]:
     def forward(x: np.ndarray, slope: np.ndarray) -> None:
         for chunk in numba.prange(x.size // size):
             u = load(x, chunk * size, size)
-            t, density = 1 / (1 + 0.2316419 * copysign(u, 1)), exp2(u * u * (-0.5 * LOG2E)) * 0.39894228
+            t = 1 / (1 + 0.2316419 * copysign(u, 1))
+            density = exp2(u * u * (-0.5 * LOG2E)) * 0.39894228
             series = 0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
             below = 0.5 + copysign(0.5 - density * t * series, u)
             store(x, chunk * size, u * below)
@@ -140,9 +142,8 @@ class TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         if targets.shape != logits.shape[:-1] or targets.min() < 0 or targets.max() >= logits.shape[-1]:
-            raise IndexError(
-                "Each row of logits needs one target inside the vocabulary."
-            )  # the kernel would not notice
+            # The kernel would not notice.
+            raise IndexError("Each row of logits needs one target inside the vocabulary.")
         ctx.save_for_backward(logits, targets.flatten())
         gaps, totals = torch.empty(2, *targets.shape, dtype=torch.float32)
         _loss_kernels(logits.shape[-1])[0](logits, targets.flatten(), gaps, totals)

@@ -29,7 +29,8 @@ DEPTH = 128  # terms of the sum that are taken in one visit to a tile, so that t
 @inline
 def _tile(a: Any, down: int, along: int, b: Any, out: Any, m: int, n: int, begin: int, columns: Any) -> None:
     """Add `DEPTH` terms, from `begin` on, to the tile at `out[m, n]`. Rows past the last one repeat it."""
-    last, width = len(out) - 1, out.shape[1]
+    last = len(out) - 1
+    width = out.shape[1]
     r = m, min(m + 1, last), min(m + 2, last), min(m + 3, last), min(m + 4, last), min(m + 5, last)
     c0 = c1 = c2 = c3 = c4 = c5 = load(b, n, columns) * 0
     if begin:
@@ -37,7 +38,8 @@ def _tile(a: Any, down: int, along: int, b: Any, out: Any, m: int, n: int, begin
         c2, c3 = load(out, r[2] * width + n, columns), load(out, r[3] * width + n, columns)
         c4, c5 = load(out, r[4] * width + n, columns), load(out, r[5] * width + n, columns)
     for k in range(begin, min(begin + DEPTH, len(b))):
-        row, at = load(b, k * width + n, columns), k * along
+        row = load(b, k * width + n, columns)
+        at = k * along  # A[m, k] is `m * down + k * along` into `a`
         c0, c1 = c0 + load(a, r[0] * down + at, 1) * row, c1 + load(a, r[1] * down + at, 1) * row
         c2, c3 = c2 + load(a, r[2] * down + at, 1) * row, c3 + load(a, r[3] * down + at, 1) * row
         c4, c5 = c4 + load(a, r[4] * down + at, 1) * row, c5 + load(a, r[5] * down + at, 1) * row

@@ -82,7 +82,8 @@ _define(operator.truediv, "fdiv")
 # %% ../../../nbs/lib/testbed/kernels/simd.ipynb #98921145
 def _call(builder: Any, name: str, *vectors: Any) -> Any:
     kind = vectors[0].type
-    signature, symbol = ir.FunctionType(kind, [kind] * len(vectors)), f"llvm.{name}.v{kind.count}f32"
+    signature = ir.FunctionType(kind, [kind] * len(vectors))
+    symbol = f"llvm.{name}.v{kind.count}f32"
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), vectors)
 
 
@@ -109,9 +110,8 @@ def exp2(x: Any) -> Any:
     x = maximum(x, -40)
     rounded = x + 1.5 * 2**23  # the sum's lowest bits now hold the integer nearest to x
     r = x - (rounded - 1.5 * 2**23)
-    return _scale(
-        1 + r * (0.69314697 + r * (0.2402212 + r * (0.05550713 + r * (0.00967554 + r * 0.00132765)))), rounded
-    )
+    power = 1 + r * (0.69314697 + r * (0.2402212 + r * (0.05550713 + r * (0.00967554 + r * 0.00132765))))  # 2 ** r
+    return _scale(power, rounded)
 
 # %% ../../../nbs/lib/testbed/kernels/simd.ipynb #49aa021d
 def _reduction(combine: Callable[..., Any], neutral: float) -> Any:
@@ -191,9 +191,8 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         x = values[2]
         if array.dtype != types.float32:
             integers = _like(x, _INT)
-            x = builder.trunc(
-                builder.lshr(builder.add(builder.bitcast(x, integers), integers(0x8000)), integers(16)), stored
-            )
+            rounded = builder.add(builder.bitcast(x, integers), integers(0x8000))  # half of what is cut off
+            x = builder.trunc(builder.lshr(rounded, integers(16)), stored)
         builder.store(x, address, align=2)
 
     return types.none(array, types.intp, vector), generate
