@@ -15,7 +15,7 @@ from ..policies import Pull, knowable
 from ..run_folder import run  # noqa: F401  (one of the four names of a study)
 from ..sampler import View, Visits
 from .shared.bounds import Bound, judge_bounds
-from .shared.tidying import Measures, finals
+from .shared.tidying import Measures
 from ..testbed.grammars import find_grammar
 from ..testbed.grammars.colours import LINE
 from ..testbed.grammars.contexts import ANSWER_ROLE, EXAMPLES, posterior
@@ -76,7 +76,8 @@ GATES = {
 
 def scalars(record: Record) -> dict[str, float]:
     """A run's final measures, with what suppressing the whole direction costs."""
-    final, op = finals(record), record["config"]["op"]
+    final = record["result"]["final"]
+    op = record["config"]["op"]
     suppressed = next(each["eem"] for each in final["suppression"] if each["gamma"] == 1)
     lost = {name: accuracy - suppressed[name] for name, accuracy in final["eem"].items()}
     removed = lost.pop(op) / final["eem"][op]
