@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
 from scipy.stats import norm
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_diabetes, make_classification
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
@@ -28,8 +28,7 @@ from uws_crop.filtering.cleaning import (
     score_rows,
 )
 from uws_crop.filtering.cleaning.cut import find_cut, wrong_share
-from uws_crop.filtering.cleaning.heads import apply_head, fit_head
-from uws_crop.filtering.cleaning.neighbours import vouched_for
+from uws_crop.filtering.cleaning.heads import apply_head, fit_heads
 from uws_crop.filtering.cleaning.sources import fine_tune, trained_weights
 from uws_crop.lab.errors import InputError
 
@@ -69,9 +68,10 @@ def test_wrong_labels_are_found_and_mended(kind, share, shift):
 
 
 @KINDS
-@pytest.mark.parametrize("gap", [1.0, 2.0, 3.0, 5.0])
-def test_a_clean_pool_is_left_alone_however_hard_it_is(kind, gap):
-    true = torch.arange(2000) % 5
+@pytest.mark.parametrize("gap", [0.5, 1.0, 1.5, 2.0, 3.0, 5.0])
+@pytest.mark.parametrize("classes", [2, 5, 10])
+def test_a_clean_pool_is_left_alone_however_hard_it_is(kind, gap, classes):
+    true = torch.arange(2000) % classes
     assert find_wrong_rows(*setting(kind, clusters(true, gap), true)).wrong.mean() <= 0.02
 
 
@@ -101,16 +101,34 @@ def test_a_clean_rare_class_with_several_clusters_keeps_its_rows(common, seed):
     assert verdict.wrong[labels == 1].mean() <= 1 / 8 and verdict.wrong.mean() <= 0.02
 
 
-def test_neighbours_vote_as_in_a_plain_loop():
-    torch.manual_seed(0)
-    x, labels = torch.randn(260, 1), torch.multinomial(torch.tensor([6.0, 3, 1]), 260, replacement=True)
-    others, theirs = x[60:], labels[60:].tolist()
-    found = vouched_for(x[:60], labels[:60], others, labels[60:])
-    for row, own, vouched in zip(x[:60], labels[:60].tolist(), found, strict=True):
-        nearest = [theirs[n] for n in (others - row)[:, 0].abs().argsort()[:10]]
-        against = sum(min(1, theirs.count(own) / theirs.count(label)) for label in nearest if label != own)
-        assert vouched == (nearest.count(own) > against)
-    assert 0 < found.sum() < 60
+@pytest.mark.parametrize(("classes", "clusters_each"), [(2, 2), (4, 3)])
+def test_clean_classes_of_several_clusters_keep_their_rows(classes, clusters_each):
+    shape = {"n_informative": 5, "n_classes": classes, "n_clusters_per_class": clusters_each}
+    for seed in range(8):
+        x, labels = make_classification(2000, 10, flip_y=0, random_state=seed, **shape)
+        assert find_wrong_rows(*setting(Embedded, torch.tensor(x), labels)).wrong.mean() <= 0.02
+
+
+@pytest.mark.parametrize("threshold", [100, 140, 200, 250])
+def test_two_clean_classes_that_a_model_half_knows_keep_their_rows(threshold):
+    x, progress = load_diabetes(return_X_y=True)
+    assert find_wrong_rows(*setting(Embedded, torch.tensor(x), progress > threshold)).wrong.mean() <= 0.02
+
+
+def test_wrong_labels_are_found_beside_a_rare_class():
+    found = []
+    for seed in range(10):
+        x, true = make_classification(2000, 10, n_informative=5, weights=[0.9], flip_y=0, random_state=seed)
+        wrong = np.random.default_rng(seed).random(2000) < 0.1
+        found.append(f1_score(wrong, find_wrong_rows(*setting(Embedded, torch.tensor(x), true ^ wrong)).wrong))
+    assert np.mean(found) > 0.6
+
+
+def test_a_rare_class_that_is_left_whole_is_named_and_no_all_clear_is_given():
+    true = torch.tensor([0] * 1900 + [1] * 100)
+    labels = true.index_fill(0, torch.arange(20), 1)
+    verdict = find_wrong_rows(*setting(Embedded, clusters(true, gap=8.0), labels), names=["usual", "odd"])
+    assert (verdict.outcome, verdict.sheltered) == ("cannot tell", [1]) and "hard rows: `odd`" in str(verdict)
 
 
 def test_a_label_that_the_model_is_sure_of_is_ranked_and_never_dropped():
@@ -134,12 +152,25 @@ def judged(own, planted):
     return judge_rows({"score": own, "planted": planted, "group": np.zeros(1000, int), "trusted": np.zeros(1000, bool)})
 
 
-def test_a_cut_is_tested_after_it_is_lowered():
+def test_a_count_that_runs_low_does_not_leave_a_cut_among_the_errors():
     planted = np.linspace(5, 15, 1000)
     errors = np.concatenate([np.linspace(5, 11, 20), np.linspace(11, 12.4, 60), np.linspace(12.6, 15, 20)])
     own = np.append(np.linspace(-3, 3, 900), errors)
-    assert find_cut(own, planted, wrong_share(own, planted)).found < 0.5  # before it is lowered
     assert f1_score(np.arange(1000) >= 900, judged(own, planted).wrong) > 0.95
+
+
+def test_a_count_that_runs_high_does_not_take_right_rows_across_a_gap():
+    own = np.repeat([0.0, 1, 8, 9], [800, 100, 40, 60])  # a large file may repeat a few rows many times
+    planted = np.repeat([0.0, 8, 9], [60, 440, 500])
+    assert find_cut(own, planted, share=0.11).at == 8
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cut_is_the_best_by_brute_force(seed):
+    random = np.random.default_rng(seed)
+    own, planted = random.integers(0, 12, 200) ** 2 / 9, random.normal(12, 3, 150)
+    gains = {at: 2.5 * 0.3 * (planted >= at).mean() - (own >= at).mean() for at in [np.inf, *own]}
+    assert find_cut(own, planted, 0.3).at == max(gains, key=gains.get)
 
 
 def test_a_rejected_cut_is_no_all_clear_if_many_rows_seem_wrong():
@@ -301,7 +332,14 @@ def test_the_head_agrees_with_scikit_learn():
     true = torch.arange(3000) % 5
     x = 7 + clusters(true, gap=2.0)
     theirs = LinearDiscriminantAnalysis().fit(x, true).predict(x)
-    assert (apply_head(fit_head(x, true, 5), x).argmax(1).numpy() == theirs).mean() > 0.98
+    [head] = fit_heads(x, true, 5, [true < 0])
+    assert (apply_head(head, x).argmax(1).numpy() == theirs).mean() > 0.98
+
+
+def test_a_head_ignores_the_labels_of_the_rows_that_it_leaves_out():
+    true = torch.arange(300) % 5
+    x, out = clusters(true), torch.arange(300) < 60
+    torch.testing.assert_close(fit_heads(x, true, 5, [out]), fit_heads(x, true.where(~out, 0), 5, [out]))
 
 
 @pytest.mark.parametrize("seed", range(5))

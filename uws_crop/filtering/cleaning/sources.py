@@ -83,9 +83,10 @@ def fine_tune(
             raise InputError("The loss has no gradient. Compute it with the model that your function is given.")
         if not loss.isfinite():  # a row that is at fault is named, but a rate that is too high just loses its trial
             require_finite(losses(with_weights(model, start), batch), batch)
-        for weight, gradient in zip(exact, torch.autograd.grad(loss, live, allow_unused=True), strict=True):
-            # fused Adam takes it on trust that a gradient is laid out in memory as its weight is
-            weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
+        loss.backward(inputs=live)
+        for weight, value in zip(live, exact, strict=True):
+            value.grad = None if weight.grad is None else weight.grad.float()
+            weight.grad = None
         optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
         optimiser.step()
         for weight, value in zip(live, exact, strict=True):
@@ -116,11 +117,16 @@ def find_rate(model: nn.Module, pool: Labelled | Paired, rows: np.ndarray, steps
     return best
 
 # %% ../../../nbs/lib/filtering/cleaning/sources.ipynb #01d57ab5
+def _usual_steps(model: nn.Module, pool: Labelled | Paired, epoch: float) -> int:
+    labelled = isinstance(pool, Labelled)
+    if is_pretrained(model):
+        return int(np.clip(epoch / 2, 40 if labelled else 16, 100))
+    return int(max(3 * epoch, 70 if labelled else 200))  # to rank classes takes less training than to hit a target
+
+
 def warm_up(model: nn.Module, pool: Labelled | Paired, rows: np.ndarray, steps: int | None, seed: int) -> Weights:
     """The warmed weights, with the `rate` and number of `steps` that made them under `"/rate"` and `"/steps"`."""
-    epoch = len(rows) / pool.batch_size
-    fewest = 100 if isinstance(pool, Labelled) else 200  # to rank classes takes less training than to hit a target
-    steps = steps or int(np.clip(epoch / 2, 40, 100) if is_pretrained(model) else max(3 * epoch, fewest))
+    steps = steps or _usual_steps(model, pool, len(rows) / pool.batch_size)
     rate = find_rate(model, pool, rows, int(np.clip(steps // 16, 5, 30)), seed)
     weights = fine_tune(model, pool, trained_weights(model), rows, steps, rate, seed)
     return weights | {"/rate": torch.tensor(rate), "/steps": torch.tensor(steps)}
@@ -131,8 +137,9 @@ def make_source(
 ) -> Weights:
     """The warmed weights after a fine-tune on the `rows` of one part."""
     start = {name: weight for name, weight in warm.items() if not name.startswith("/")}
-    steps = math.ceil(int(warm["/steps"]) * (1 / 2 if is_pretrained(model) else 4 / 3) / parts)
-    return fine_tune(model, pool, start, rows, steps, float(warm["/rate"]), seed)
+    warm_steps = int(warm["/steps"])
+    steps = max(min(warm_steps / 2, 8), warm_steps / 2 / parts) if is_pretrained(model) else warm_steps / parts
+    return fine_tune(model, pool, start, rows, math.ceil(steps), float(warm["/rate"]), seed)
 
 
 def mean_of(sources: list[Weights]) -> Weights:

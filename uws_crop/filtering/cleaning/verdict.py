@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import poisson
 
-from .cut import Cut, find_cut, lowered, wrong_share
-from .scoring import SURE
+from .cut import Cut, auroc, find_cut, share_in_tail, wrong_share
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #30ade7f6
 def _listed(items: list[str], most: int = 5) -> str:
@@ -36,8 +35,8 @@ class Verdict:
     auroc: float  # the chance that a planted error scores above a row
     confusions: dict[tuple[int, int], int]  # dropped rows, by the class that they look like and their label
     spared: list[int]  # classes or groups that were left whole, because little of them would have remained
+    sheltered: list[int]  # rare classes that were left whole, because few rows of the pool seem wrong
     too_rare: list[int]  # labels that were left whole, because they have too few rows to be learnt
-    vouched: int  # rows that scored as wrong, and were kept because their nearest rows have the same label
     names: Sequence[str] = field(default=(), repr=False)  # of the classes or groups
 
     @property
@@ -66,8 +65,6 @@ def _finding(verdict: Verdict) -> Iterator[str]:
         yield f"A planted error scores worse than one of your rows {verdict.auroc:.0%} of the time."
     elif np.isfinite(verdict.cut):
         yield f"The cut finds {verdict.planted_found:.0%} of {len(verdict.planted):,} planted errors."
-    if verdict.vouched:
-        yield f"The filter keeps {verdict.vouched:,} that scored badly, since the nearest rows have the same label."
     if verdict.outcome == "cannot tell":
         yield "Some rows may still be wrong, so read the worst."
 
@@ -82,67 +79,102 @@ def _classes(verdict: Verdict) -> Iterator[str]:
         )
     if spared := [name(group) for group in verdict.spared]:
         yield f"Left whole, since over {_MOST_OF_A_GROUP:.0%} of their rows look wrong: {_listed(spared)}."
+    if sheltered := [name(label) for label in verdict.sheltered]:
+        yield f"Left whole, since so few errors cannot be told from a rare class's hard rows: {_listed(sheltered)}."
     if rare := [name(label) for label in verdict.too_rare]:
         yield f"Left whole, with too few rows to judge, and perhaps misspelt: {_listed(rare)}."
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #4281512b
-_MUST_FIND = 0.6
-_ABOVE_CHANCE = 0.6  # an AUROC
-_EVEN_ODDS = np.log(2)  # a label's loss
+_MUST_FIND = 0.65
+_NEARLY_ALL = 0.9
+_ABLE = 0.95  # an AUROC, between right rows and real errors
+_FAIR = 0.92
+_FEW_CLASSES = 3
+_ABOVE_CHANCE = 0.6  # an AUROC, as measured
 
 
 def _above_chance(cut: Cut, rows: int) -> bool:
     return cut.auroc >= max(_ABOVE_CHANCE, 0.5 + 1.5 / np.sqrt(rows))  # about 3.7 standard errors
 
 
+def _believed(cut: Cut, put_right: float, rows: int, few_classes: bool) -> bool:
+    found = cut.found / (1 - put_right)
+    needed = _ABLE if found < _NEARLY_ALL else _FAIR
+    able = cut.auroc - 0.5 >= (needed - 0.5) * (1 - cut.wrong_share - put_right)
+    doubt = 1.25 / np.sqrt(max(cut.wrong_share * rows, 1)) if few_classes else 0
+    return able and found >= min(_MUST_FIND + doubt, _NEARLY_ALL)
+
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #fbcfba43
+_EVEN_ODDS = np.log(2)  # a label's loss
+
+
 def _main_cut(scores: Mapping[str, np.ndarray]) -> Cut:
     """The cut on `score`, at infinity unless it is to be believed."""
-    trusted, has_planted = scores["trusted"], ~np.isnan(scores["planted"])
+    trusted = scores["trusted"]
     doubted = trusted if trusted.all() else ~trusted
-    own, planted = scores["score"][doubted], scores["planted"][has_planted]
-    if "planted_label" in scores:
+    own = scores["score"][doubted]
+    planted = scores["planted"][~np.isnan(scores["planted"])]
+    if labelled := "planted_label" in scores:
         edges = pd.Series(planted).groupby(scores["planted_label"]).quantile(0.75)
         own_edges = edges.reindex(scores["group"][doubted], fill_value=edges.median()).to_numpy()
         share = wrong_share(own - own_edges, planted - edges[scores["planted_label"]].to_numpy())
-        really_wrong = 1 - share / max(len(edges) - 1, 1)  # a planted label may put a wrong one right
+        put_right = share / max(len(edges) - 1, 1)
     else:
-        share, really_wrong = wrong_share(own, planted), 1
-    cut = lowered(find_cut(own, planted, share), own, planted)
+        share = wrong_share(own, planted)
+        put_right = 0
+    cut = find_cut(own, planted, share, put_right)
     if trusted.any():  # they show what right rows look like, even if most of the others are wrong
-        cut = replace(cut, auroc=find_cut(scores["score"][trusted], planted, 0).auroc)
-    believed = cut.found >= _MUST_FIND * really_wrong and _above_chance(cut, len(planted))
-    at = max(cut.at, _EVEN_ODDS if "planted_label" in scores else -np.inf) if believed else np.inf
+        cut = replace(cut, auroc=auroc(scores["score"][trusted], planted))
+    at = max(cut.at, _EVEN_ODDS) if labelled else cut.at
+    few_classes = labelled and len(edges) <= _FEW_CLASSES
+    if not (_believed(cut, put_right, len(own), few_classes) and _above_chance(cut, len(planted))):
+        at = np.inf
     return replace(cut, at=at, found=float((planted >= at).mean()))
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #8115e384
+_SURE = -np.log(0.99)  # a label's loss
+
+
+def _frequent_mistakes(likeliest: np.ndarray, labels: np.ndarray, classes: int) -> list[list[int]]:
+    differs = likeliest != labels
+    pairs, counts = np.unique(np.stack([likeliest[differs], labels[differs]], 1), axis=0, return_counts=True)
+    with_other_labels = np.bincount(likeliest[differs])[pairs[:, 0]] - counts
+    usual = with_other_labels / max(classes - 2, 1)
+    unlikely = poisson.sf(counts - 1, usual) < 0.01 / classes
+    return pairs[unlikely & (counts >= 10) & (counts >= 3 * usual)].tolist()
+
+
+def _leaning(scores: Mapping[str, np.ndarray], rows: np.ndarray, to: int, away: int) -> np.ndarray:
+    likeliest, log_p = scores["likeliest"][rows], scores["log_p"][rows]
+    # a class that was not stored is at most as likely as the last one that was
+    one, other = (np.where(likeliest == each, log_p, log_p[:, -1:]).max(1) for each in (to, away))
+    return one - other
+
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #0f3e1e32
 _OFTEN = 0.15  # of the rows with the label
 _LEARNT = 0.1  # of the rows of the class
+_BEYOND_DOUBT = 0.12
 
 
 def _confusions(scores: Mapping[str, np.ndarray]) -> Iterator[tuple[int, int, np.ndarray]]:
     """A class, the label that it is often given, and the rows where that seems to have happened."""
-    labels, likeliest, log_p = scores["group"], scores["likeliest"], scores["log_p"]
-
-    def leaning(rows: np.ndarray, to: int, away: int) -> np.ndarray:
-        one, other = (np.where(likeliest[rows] == c, log_p[rows], log_p[rows, -1:]).max(1) for c in (to, away))
-        return one - other
-
+    labels, likeliest = scores["group"], scores["likeliest"][:, 0]
     classes = len(np.unique(labels))
-    differs = likeliest[:, 0] != labels
-    pairs, counts = np.unique(np.stack([likeliest[differs, 0], labels[differs]], 1), axis=0, return_counts=True)
-    by_chance = (np.bincount(likeliest[differs, 0])[pairs[:, 0]] - counts) / max(classes - 2, 1)
-    for looks, label in pairs[(counts >= 10) & (poisson.sf(counts - 1, by_chance) < 0.01 / classes)].tolist():
-        either = np.isin(likeliest[:, 0], [looks, label])  # a row of some third class says nothing about these two
-        rows, planted = np.flatnonzero(either & (labels == label)), np.flatnonzero(either & (labels == looks))
+    for looks, label in _frequent_mistakes(likeliest, labels, classes):
+        either = np.isin(likeliest, [looks, label])  # a row of some third class says nothing about these two
+        rows, planted = (np.flatnonzero(either & (labels == each)) for each in (label, looks))
         if len(planted) < 10:
             continue
-        own, theirs = leaning(rows, looks, label), leaning(planted, looks, label)
-        cut = find_cut(own, theirs, wrong_share(own, theirs, tail=0.5))
-        moved = cut.wrong_share * len(rows)
-        often = cut.wrong_share >= _OFTEN and moved >= _LEARNT * (moved + (labels == looks).sum())
-        fades = cut.wrong_share > 2 * wrong_share(own, theirs)
-        if often and not fades and _above_chance(cut, min(len(own), len(theirs))):
-            yield looks, label, rows[((own >= cut.at) | (own > 0)) & (scores["score"][rows] > SURE)]
+        own, theirs = (_leaning(scores, each, looks, label) for each in (rows, planted))
+        share, surest = (share_in_tail(own, theirs, tail) for tail in (0.5, 0.25))
+        moved = share * len(rows)
+        large = share >= _OFTEN and _LEARNT <= moved / (moved + (labels == looks).sum()) <= 0.5
+        fades = surest < share / 2
+        error = np.sqrt(surest / (0.25 * len(rows)))  # a count's standard error
+        proven = classes > _FEW_CLASSES or surest - 2 * error >= _BEYOND_DOUBT
+        cut = find_cut(own, theirs, share)
+        if large and proven and not fades and _above_chance(cut, min(len(own), len(theirs))):
+            yield looks, label, rows[((own >= cut.at) | (own > 0)) & (scores["score"][rows] > _SURE)]
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #98bf7375
 _MOST_OF_A_GROUP = 0.75
@@ -153,44 +185,62 @@ def _misunderstood(groups: np.ndarray, suspect: np.ndarray, trusted: np.ndarray)
     witnesses = trusted | ~np.isin(groups, groups[trusted])
     return np.flatnonzero(np.bincount(groups, suspect & witnesses) > _MOST_OF_A_GROUP * np.bincount(groups, witnesses))
 
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #691f89ea
+def _all_overlap(labels: np.ndarray, mistaken: np.ndarray) -> bool:
+    return mistaken.mean() > (len(np.unique(labels)) - 1) / 4
+
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #7ae8da80
+_FAINT = 0.03  # a share of wrong rows
+
+
+def _sheltered(labels: np.ndarray, cut: Cut) -> np.ndarray:
+    counts = np.bincount(labels)
+    return np.flatnonzero((counts < counts[counts > 0].mean() / 2) & (cut.wrong_share < _FAINT))
+
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #6eff0ed9
 _TOLD_APART = 0.85  # an AUROC at which errors would have shown, had there been any
 _SIZEABLE = 0.02
 
 
 def judge_rows(scores: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> Verdict:
-    """The verdict on what `score_rows` returned. `names` are those of the classes or groups, for its sentences."""
-    own, groups, trusted = scores["score"], scores["group"], scores["trusted"]
+    """The verdict on the `scores` that `score_rows` returned. `names` are those of the classes or groups."""
+    groups, trusted = scores["group"], scores["trusted"]
     cut = _main_cut(scores)
-    wrong = own >= cut.at
-    suggested, confused, rare = None, {}, np.empty(0, int)
+    wrong = scores["score"] >= cut.at
     mistaken = np.zeros_like(wrong)
+    likelier, confused = None, {}
+    handfuls = rare = np.empty(0, int)
     if "likeliest" in scores:
-        mistaken = scores["likeliest"][:, 0] != groups
-        suggested = np.where(mistaken, scores["likeliest"][:, 0], scores["likeliest"][:, 1])
-        rare = np.flatnonzero(np.bincount(groups) <= _HANDFUL)
+        first, second = scores["likeliest"][:, :2].T
+        mistaken = first != groups
+        likelier = np.where(mistaken, first, second)
+        handfuls = np.flatnonzero(np.bincount(groups) <= _HANDFUL)
+        rare = _sheltered(groups, cut)
         for looks, label, rows in _confusions(scores):
             confused[looks, label] = rows
             wrong[rows] = True
+        if _all_overlap(groups, mistaken) and not trusted.any():
+            cut = replace(cut, at=np.inf, found=0.0)
+            wrong[:] = False
     whole = _misunderstood(groups, wrong | mistaken, trusted)
     wrong &= ~trusted
-    spared = np.setdiff1d(np.intersect1d(whole, groups[wrong]), rare)
+    spared = np.setdiff1d(np.intersect1d(whole, groups[wrong]), handfuls)
     wrong &= ~np.isin(groups, whole)
-    vouched = wrong & scores.get("vouched", False)
-    wrong &= ~vouched
-    clear = cut.auroc >= _TOLD_APART and cut.wrong_share < _SIZEABLE and not len(spared)
+    sheltered = np.intersect1d(rare, groups[wrong])
+    wrong &= ~np.isin(groups, sheltered)
+    clear = cut.auroc >= _TOLD_APART and cut.wrong_share < _SIZEABLE and not len(spared) and not len(sheltered)
     return Verdict(
         outcome="found" if wrong.any() else "none found" if clear else "cannot tell",
         wrong=wrong,
-        scores=own,
+        scores=scores["score"],
         planted=scores["planted"][~np.isnan(scores["planted"])],
-        suggested=None if suggested is None else np.where(wrong, suggested, groups),
+        suggested=None if likelier is None else np.where(wrong, likelier, groups),
         cut=cut.at,
         planted_found=cut.found,
         auroc=cut.auroc,
         confusions={pair: int(wrong[rows].sum()) for pair, rows in confused.items() if wrong[rows].any()},
         spared=spared.tolist(),
-        too_rare=np.intersect1d(whole, rare).tolist(),
-        vouched=int(vouched.sum()),
+        sheltered=sheltered.tolist(),
+        too_rare=np.intersect1d(whole, handfuls).tolist(),
         names=names,
     )
