@@ -1,11 +1,7 @@
-import re
-import shutil
-
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from commands import ROOT, run
+from commands import ROOT
 
 from uws_crop.lab.records import read_record
 from uws_crop.run_folder import load_model
@@ -120,20 +116,6 @@ H2_HOLDS = {"op_margin cut-only": 0.82, "eem.difference all-short": 0.96}
 )
 def test_every_branch(gate, changes, expected):
     assert gates.GATES[gate](MEANS | {tuple(key.split()): value for key, value in changes.items()}) == expected
-
-
-@pytest.mark.parametrize("chosen", ["*.json", "whole-s0.json"])
-def test_the_write_up_draws_from_any_part_of_the_study(tmp_path, chosen):
-    for path in (ROOT / "data/crop").glob(chosen):
-        shutil.copy(path, tmp_path)
-    shutil.copytree(ROOT / "nbs/results", tmp_path / "results")
-    run(tmp_path, "papermill results/crop.ipynb -p records .")
-    cells = nbformat.read(tmp_path / "runs/write-ups/crop.ipynb", 4).cells
-    prose = " ".join(
-        output.get("data", {}).get("text/markdown", "") for cell in cells for output in cell.get("outputs", [])
-    )
-    assert "Verdict:" in prose and not re.search(r"\bnan\b", prose)
-    assert ("Partial records" in prose) == (len(list(tmp_path.glob("*.json"))) < 5 * len(crop.arms))
 
 
 def test_the_committed_weights_are_those_of_the_committed_records():

@@ -10,10 +10,10 @@ from uws_crop.lab.errors import InputError
 from uws_crop.lab.sweeps.study import find_study, read_study
 from uws_crop.studies import crop, long_spans, orphans, shift, text
 from uws_crop.studies.crop import gates as crop_gates
-from uws_crop.studies.crop.prose import Findings
 from uws_crop.studies.digits import gates as digits
 from uws_crop.studies.proposals import scoreboard
 from uws_crop.studies.proposals.criteria import Criterion, Limit
+from uws_crop.studies.shared.tidying import Measures
 from uws_crop.studies.shared.trials.claims import all_but
 
 STUDIES = [
@@ -45,9 +45,9 @@ def refused(study, typo):
 
 @pytest.mark.parametrize(("key", "typo"), [(("leen", "all"), "leen"), (("lean", "hole"), "hole")])
 def test_crop(monkeypatch, key, typo):
-    findings = Findings({"all": survey("crop").records["all"]})
+    measures = Measures({"all": survey("crop").records["all"]}, crop.arms, crop_gates.scalars)
     with pytest.raises(InputError, match=typo):
-        findings.level(*key)
+        measures.level(*key)
     monkeypatch.setitem(crop_gates.GATES, "H1", lambda means: str(means[key] > 0))
     refused("crop", typo)
 

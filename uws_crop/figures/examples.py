@@ -48,10 +48,11 @@ def line_cosines(folder: Path) -> pd.DataFrame:
 
 def cut_line(table: pd.DataFrame) -> go.Figure:
     """`line_cosines`, with each word shaded by its cosine."""
-    table = table.assign(panel=table.policy.map(_POLICIES), row=table.text, column=table.role, value=table.cosine)
+    table = table.assign(panel=table.policy.map(_POLICIES), column=table.role, value=table.cosine)
+    table["row"] = table.text.str.replace(" ", "<br>", n=1)  # which leaves a phone room for the words
     figure = grids(table, limit=1.3, columns=1)  # at 1 the words would be hard to read
     for trace, (_, rows) in zip(figure.data, table.groupby("panel", sort=False), strict=True):
-        words = rows.pivot(index="row", columns="column", values="word").loc[list(TEXTS), list(ROLES)]
+        words = rows.pivot(index="text", columns="column", values="word").loc[list(TEXTS), list(ROLES)]
         trace.update(text=(words + "<br>" + trace.text).fillna("").to_numpy().tolist(), textfont_size=13)
     figure.update_xaxes(visible=False).update_layout(yaxis_domain=[0.57, 1], yaxis2_domain=[0, 0.43])
     figure.layout.annotations[1].y = 0.43  # the second panel's title
