@@ -35,7 +35,7 @@ _POLICIES = {"all": "Cut lines were pulled too (all)", "whole": "Only whole line
 def line_cosines(folder: Path) -> pd.DataFrame:
     """Each token's cosine with the anchored direction after the last block, in the models that `folder` holds."""
     vocabulary = spell(np.arange(NEWLINE + 1))
-    rows = []
+    rows: list[tuple] = []
     for policy in _POLICIES:
         model, _ = load_model(folder / f"{policy}-s0.safetensors")
         for text, line in TEXTS.items():
