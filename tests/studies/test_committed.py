@@ -103,7 +103,7 @@ def test_the_figures_for_flipped_labels():
 
 
 @pytest.mark.parametrize("score", ["share", "agreement"])
-@pytest.mark.parametrize("rival", ["all data, with half its examples", "all data, in equal time"])
+@pytest.mark.parametrize("rival", ["all data, given twice the examples", "all data, in equal time"])
 def test_no_score_meets_the_goal_or_saves_time_in_any_of_ten_settings(score, rival):
     tables = [find_study(name).verdicts(survey(name).records) for name in ("language", "vision", "shift", "diverse")]
     found = [verdict for table in tables for verdict in table.verdict[table.claim == f"{score} beats {rival}"]]

@@ -59,6 +59,9 @@ def _shade(cosine: float) -> str:
 
 
 def shaded_text(anchor: Anchor, text: str, label: int | str, tokenizer: Any = None, layer: int = -1) -> HTML:
-    """A text with each token shaded by its cosine with a label's direction. `tokenizer` is as for `make_corpus`."""
+    """`text` with each token shaded by its cosine with the direction that `anchor` has for `label`, a name or a number.
+
+    `tokenizer` is as for `make_corpus`. `layer` counts among the anchor's layers, and is the last by default.
+    """
     pieces = text_cosines(anchor, text, label, tokenizer, layer)
     return HTML(_PAGE.render(pieces=pieces, label=name_of(label), shade=_shade, ink=INK).translate(_ENTITIES))

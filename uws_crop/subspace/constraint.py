@@ -20,8 +20,9 @@ from .sources.names import listed, named_parameters
 
 # %% ../../nbs/lib/subspace/constraint.ipynb #37483128
 def constrain(optimiser: Optimizer, model: nn.Module, basis: Basis, strength: float = 1.0) -> Optimizer:
-    """Make each `optimiser.step()` undo the fraction `strength` of its part outside the basis. Returns the optimiser.
+    """Make each `optimiser.step()` undo the fraction `strength` of its part outside the basis. Returns `optimiser`.
 
+    `basis` names parameters of `model`, which the optimiser must train.
     Parameters that the basis does not cover move freely, and the optimiser's state is untouched. A step holds one
     extra copy of the covered parameters, and those in half precision keep a float32 remainder between steps.
     Call this after moving the model to its device.

@@ -46,8 +46,9 @@ def direction_confidence(
     within: float = 30,
     seed: int = 0,
 ) -> "pd.DataFrame":
-    """A row for each direction of the model basis that `fit_basis` makes from these arguments.
+    """A row for each direction of the model basis that `fit_basis` makes of `sources`, `rank`, `origin` and `layers`.
 
+    `seed` draws the bootstrap samples and the noise.
     Columns: `name`; `direction`, from 1; its mean leave-one-out `angle` and the 95% upper `bound` on that, in degrees;
     the median `null_bound` of matched noise; whether the bound `passes` `within`; and whether it `beats_noise`.
     """
@@ -69,7 +70,7 @@ def direction_confidence(
 
 # %% ../../../nbs/lib/subspace/proposals/confidence.ipynb #8b2c69d3
 def confident_basis(basis: Basis, confidence: "pd.DataFrame") -> Basis:
-    """The directions of a model basis that pass and beat the noise, by `direction_confidence` for the same sources."""
+    """The directions of a model `basis` that pass and beat the noise in `confidence`, from `direction_confidence`."""
     ranks = {name: (count,) for name, count in confidence.name.value_counts().items()}
     if ranks != basis.ranks:
         raise InputError("The table is not of this basis. Fit a model basis with the arguments that gave the table.")

@@ -26,13 +26,17 @@ if TYPE_CHECKING:
 def score_by_proxy(
     proxy: nn.Module, sources: Iterable[Source], batches: Iterable[Any], loss_fn: LossFn, **fit: Any
 ) -> "pd.DataFrame":
-    """`score` for the proxy, with a basis fitted to `sources` of its architecture. `fit` goes to `fit_basis`."""
+    """`score` for the small model `proxy`, with a basis fitted to `sources` of its architecture.
+
+    `batches` and `loss_fn` are as for `score`, and `fit` goes to `fit_basis`.
+    """
     return score(proxy, fit_basis(sources, **fit), batches, loss_fn)
 
 
 def transfer(proxy: "pd.DataFrame", target: "pd.DataFrame", top: float = 0.2) -> "pd.DataFrame":
-    """The `spearman` and `recall` of each score that both tables hold, over the examples in `target`.
+    """The `spearman` and `recall` of each score in both `proxy` and `target`, over the examples in `target`.
 
+    Both are tables from `score`. Recall is of the fraction `top` that the target scores highest.
     Rows are paired by their index, so a target that scored a sample must be indexed by the sample's positions.
     """
     import pandas as pd

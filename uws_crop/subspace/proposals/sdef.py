@@ -57,8 +57,9 @@ def entropy_gap(
 ) -> pd.DataFrame:
     """For each example, its bits under the `full` and the `restricted` weights, and `delta_h`, which may be negative.
 
-    `loss_fn` returns each example's cross-entropy in nats. Give the `origin` that the basis was fitted with, if any;
-    otherwise the centre is the sources' mean. This takes two forward passes, and leaves the model as it was.
+    `model`, `basis` and `batches` are as for `score`, and `loss_fn` returns each example's cross-entropy in nats.
+    Give the `origin` that the basis was fitted with, if any; otherwise the centre is the sources' mean.
+    This takes two forward passes, and leaves the model as it was.
     """
     check_batches(batches)
     check_order(batches)

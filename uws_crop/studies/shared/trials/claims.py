@@ -41,10 +41,10 @@ def readings(records: Records) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*keys, "start", "half", "end", "equal time"]).set_index(keys).sort_index()
 
 
-def reached(table: pd.DataFrame, arm: str, method: str, reading: str = "half") -> Estimate:
-    """The percentage of the all-data student's whole gain that a method has at one of its `readings`."""
+def reached(table: pd.DataFrame, arm: str, method: str) -> pd.Series:
+    """For each seed, the percentage of the all-data student's whole gain that a method has at half the examples."""
     ours, theirs = table.loc[arm, method], table.loc[arm, "all data"]
-    return estimate(100 * (ours[reading] - ours.start) / (theirs.end - theirs.start))
+    return 100 * (ours.half - ours.start) / (theirs.end - theirs.start)
 
 # %% ../../../../nbs/lib/studies/shared/trials/claims.ipynb #ca9339b7
 CLAIMS = {  # name: (our reading, the rival, its reading)
@@ -55,7 +55,7 @@ CLAIMS = {  # name: (our reading, the rival, its reading)
     "random basis": ("half", "random basis", "half"),
     "all data, at the end": ("end", "all data", "end"),
     "all data, in equal time": ("equal time", "all data", "equal time"),
-    "all data, with half its examples": ("half", "all data", "end"),
+    "all data, given twice the examples": ("half", "all data", "end"),
 }
 Predictions = Mapping[tuple[str, str], Collection[str]]  # (arm, method): the claims that we expect to be supported
 
