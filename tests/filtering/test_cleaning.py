@@ -28,7 +28,7 @@ from uws_crop.filtering.cleaning import (
     score_rows,
 )
 from uws_crop.filtering.cleaning.cut import find_cut, wrong_share
-from uws_crop.filtering.cleaning.heads import apply_head, fit_heads
+from uws_crop.filtering.cleaning.heads import apply_head, fit_head, held_out_heads, with_nearness
 from uws_crop.filtering.cleaning.sources import fine_tune, trained_weights
 from uws_crop.lab.errors import InputError
 
@@ -332,14 +332,18 @@ def test_the_head_agrees_with_scikit_learn():
     true = torch.arange(3000) % 5
     x = 7 + clusters(true, gap=2.0)
     theirs = LinearDiscriminantAnalysis().fit(x, true).predict(x)
-    [head] = fit_heads(x, true, 5, [true < 0])
-    assert (apply_head(head, x).argmax(1).numpy() == theirs).mean() > 0.98
+    assert (apply_head(fit_head(x, true, 5), x).argmax(1).numpy() == theirs).mean() > 0.98
 
 
-def test_a_head_ignores_the_labels_of_the_rows_that_it_leaves_out():
-    true = torch.arange(300) % 5
-    x, out = clusters(true), torch.arange(300) < 60
-    torch.testing.assert_close(fit_heads(x, true, 5, [out]), fit_heads(x, true.where(~out, 0), 5, [out]))
+def test_each_head_is_scikit_learns_discriminant_on_the_other_parts():
+    x, labels = map(torch.tensor, make_classification(3000, 10, n_informative=5, flip_y=0, random_state=0))
+    parts = torch.arange(3000) % 3
+    fitted = held_out_heads(x.float(), labels, 2, parts, seed=0)
+    x = with_nearness(x.float(), fitted)
+    for part, head in enumerate(fitted["heads"]):
+        theirs = LinearDiscriminantAnalysis("lsqr", 0.12, [0.5, 0.5]).fit(x[parts != part], labels[parts != part])
+        ours = apply_head(head, x[parts == part]).diff()[:, 0]
+        assert np.corrcoef(ours, theirs.decision_function(x[parts == part]))[0, 1] > 0.998
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .cleaning import Embedded, Paired, Pool
-from .cleaning.heads import apply_head, fit_heads
+from .cleaning.heads import apply_head, fit_head
 from .cleaning.pieces import run_pieces
 from .cleaning.scoring import in_batches, outputs_for
 from .cleaning.sources import warm_up, with_weights
@@ -62,13 +62,13 @@ def _tuned(
 
 
 def _headed(load: Callable[[], Any], pool: Embedded, rows: dict[str, np.ndarray]) -> Tensors:
-    model = load()
-    features = {name: outputs_for(model, pool, rows[name]) for name in ("all", "held out")}
-    left_out = [torch.from_numpy(~np.isin(rows["all"], rows[arm])) for arm in ARMS]
-    heads = fit_heads(features["all"], torch.from_numpy(pool.labels[rows["all"]]), len(pool.counts), left_out)
+    used = np.union1d(rows["held out"], rows["all"])
+    features = outputs_for(load(), pool, used)
+    own = {name: features[np.searchsorted(used, numbers)] for name, numbers in rows.items()}
     results: Tensors = {}
-    for arm, head in zip(ARMS, heads, strict=True):
-        results |= _results(apply_head(head, features["held out"]), pool.labels[rows["held out"]], arm)
+    for arm in ARMS:
+        head = fit_head(own[arm], torch.from_numpy(pool.labels[rows[arm]]), len(pool.counts))
+        results |= _results(apply_head(head, own["held out"]), pool.labels[rows["held out"]], arm)
     return results
 
 # %% ../../nbs/lib/filtering/trial.ipynb #5ec1d972

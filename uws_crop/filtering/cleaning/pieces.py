@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .heads import apply_head, best_heads, with_nearness
+from .heads import apply_head, held_out_heads, with_nearness
 from .pools import Embedded, Paired, Pool
 from .scoring import Columns, outputs_for, score_labels, score_pairs
 from .sources import Weights, make_source, mean_of, warm_up, with_weights
@@ -101,7 +101,7 @@ def _heads(plan: Any, cached: list[Tensors]) -> Tensors:
     rows, features = (torch.cat([piece[name] for piece in cached]) for name in ("rows", "features"))
     parts = torch.from_numpy(plan.draw()[0])[rows]
     labels = torch.from_numpy(plan.pool.labels)[rows]
-    return best_heads(features, labels, len(plan.pool.counts), [parts == part for part in range(PARTS)], plan.seed)
+    return held_out_heads(features, labels, len(plan.pool.counts), parts, plan.seed)
 
 
 def _score_features(plan: Any, fitted: Tensors, cached: Tensors | None, span: range) -> Columns:
