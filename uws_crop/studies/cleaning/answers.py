@@ -53,7 +53,7 @@ def _entries(tokenizer: Any, count: int, seed: int) -> list[Entry]:
     vocabulary = tokenizer.get_vocab()
     usable = {
         entry.word: entry
-        for entry in read_wordnet("verb") + read_wordnet("noun")
+        for entry in read_wordnet("adv") + read_wordnet("adj")
         if len(entry.word) > 3 and f"Ġ{entry.word}" in vocabulary and 5 <= len(entry.definition.split()) <= 13
     }
     entries = list(usable.values())

@@ -19,17 +19,16 @@ from .labels import Labels
 # %% ../../../nbs/lib/studies/cleaning/gates.ipynb #3e71e481
 _NOISES: dict[str, dict[str, float | str]] = {
     "clean": {},
+    "clusters-clean": {"classes": "clusters"},
+    "rare-clean": {"classes": "rare"},
     "uniform-5": {"wrong": 0.05},
     "uniform-20": {"wrong": 0.2},
     "uniform-40": {"wrong": 0.4},
     "look-alike-30": {"wrong": 0.3, "noise": "look-alike"},
 }
+_DATA = {"images": Labels(data="images", pool=1500, test=500), "text": Labels(data="text", pool=4000, test=1000)}
 arms: dict[str, Config] = {
-    **{
-        f"{data}-{name}": Labels().but(data=data, **noise)
-        for data in ("images", "text")
-        for name, noise in _NOISES.items()
-    },
+    **{f"{data}-{name}": config.but(**noise) for data, config in _DATA.items() for name, noise in _NOISES.items()},
     "answers-clean": Answers(),
     "answers-swapped-20": Answers(wrong=0.2),
     "speed": Speed(),
@@ -62,7 +61,10 @@ def _gates(records: Records, arm: str) -> Iterator[tuple]:
     table = by_rule({arm: records[arm]})
     means = table.groupby("rule")[["dropped", "f1", "quality"]].mean()
     ours, labelled = means.loc["ours"], isinstance(config, Labels)
-    yield "no class or topic vanishes", table[table.rule == "ours"].least_kept.min(), gt, 0
+    least_kept = table[table.rule == "ours"].least_kept.min()
+    yield "no class or topic vanishes", least_kept, gt, 0
+    if isinstance(config, Labels) and config.classes == "rare":
+        yield "least share that a class keeps", least_kept, ge, 0.9
     if not config.wrong:
         yield "share dropped", ours.dropped, le, 0.02 if labelled else 0.05
         bar = means.quality["all rows"]
@@ -81,6 +83,7 @@ def _gates(records: Records, arm: str) -> Iterator[tuple]:
 # %% ../../../nbs/lib/studies/cleaning/gates.ipynb #4cdc0efe
 PREDICTED_MISSES = {
     ("text-uniform-5", "F1"),
+    ("text-clusters-clean", "share of cleanlab's time"),
     ("answers-swapped-20", "F1, the goal"),
     ("speed", "times as fast as `score`, two passes"),
 }
