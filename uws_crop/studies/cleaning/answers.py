@@ -23,7 +23,7 @@ from ...lab.config import Config
 from ...lab.machine.device import has_bfloat16
 from ...lab.machine.extras import require
 from ...lab.reading.pretrained import pretrained, pretrained_tokenizer
-from .outcomes import outcomes, trimmed
+from .outcomes import f1_if_told, outcomes, trimmed
 from .wordnet import Entry, read_wordnet
 from ..shared.recording import timed
 from ...subspace import fit_basis
@@ -31,6 +31,7 @@ from ...subspace.scores import Scorer
 
 # %% ../../../nbs/lib/studies/cleaning/answers.ipynb #7f5b55cc
 MODEL = "distilbert/distilgpt2"
+_ADVERBS = 2  # their topic
 
 
 class Answers(Config):
@@ -110,15 +111,22 @@ def measure_answers(config: Answers) -> dict[str, Any]:
         return float(_losses(with_weights(model, weights), test).sum() / test.lengths.sum())
 
     verdict, seconds = timed(lambda: find_wrong_rows(model, pool, seed=config.seed))
-    rivals = {"trimmed loss": trimmed(_losses(model, pool) / pool.lengths)}
+    losses = _losses(model, pool)
+    rivals = {"trimmed loss": trimmed(losses / pool.lengths)}
     spoiled = np.arange(config.pool) < count
     worst = [
         {"row": f"{entries[r].word}: {entries[r].definition}", "swapped": bool(spoiled[r])} for r in verdict.dropped[:3]
     ]
-    return outcomes(verdict, rivals, spoiled, pool.groups, held_out_loss) | {
-        "seconds": {"ours": seconds},
-        "worst": worst,
-    }
+    found = outcomes(verdict, rivals, spoiled, pool.groups, held_out_loss) | {"seconds": {"ours": seconds}}
+    if count:
+        alone = in_batches(lambda batch: pool.baselines(model, batch), pool, np.arange(config.pool)).numpy()
+        told = {"our score, told": verdict.scores, "rival score, told": losses - alone}
+        found["other_f1"] = {name: f1_if_told(scores, spoiled) for name, scores in told.items()}
+        adverbs = pool.groups[:count] == _ADVERBS
+        across = adverbs != np.roll(adverbs, 1)
+        sides = {"within": verdict.wrong[:count][~across], "across": verdict.wrong[:count][across]}
+        found["swaps"] = {name: {"made": len(own), "found": int(own.sum())} for name, own in sides.items()}
+    return found | {"worst": worst}
 
 # %% ../../../nbs/lib/studies/cleaning/answers.ipynb #361598fd
 def measure_speed(config: Speed) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _NOISES: dict[str, dict[str, float | str]] = {
     "uniform-5": {"wrong": 0.05},
     "uniform-20": {"wrong": 0.2},
     "uniform-40": {"wrong": 0.4},
+    "rare-uniform-20": {"classes": "rare", "wrong": 0.2},
     "look-alike-30": {"wrong": 0.3, "noise": "look-alike"},
 }
 _DATA = {"images": Labels(data="images", pool=1500, test=500), "text": Labels(data="text", pool=4000, test=1000)}
@@ -64,7 +65,7 @@ def _gates(records: Records, arm: str) -> Iterator[tuple]:
     least_kept = table[table.rule == "ours"].least_kept.min()
     yield "no class or topic vanishes", least_kept, gt, 0
     if isinstance(config, Labels) and config.classes == "rare":
-        yield "least share that a class keeps", least_kept, ge, 0.9
+        yield "least share of a class's right rows kept", least_kept, ge, 0.9
     if not config.wrong:
         yield "share dropped", ours.dropped, le, 0.02 if labelled else 0.05
         bar = means.quality["all rows"]
@@ -82,6 +83,7 @@ def _gates(records: Records, arm: str) -> Iterator[tuple]:
 
 # %% ../../../nbs/lib/studies/cleaning/gates.ipynb #4cdc0efe
 PREDICTED_MISSES = {
+    ("images-rare-uniform-20", "F1 above cleanlab's"),
     ("text-uniform-5", "F1"),
     ("text-clusters-clean", "share of cleanlab's time"),
     ("answers-swapped-20", "F1, the goal"),
