@@ -326,7 +326,7 @@ def test_labels_that_cannot_be_judged_are_refused(points, tmp_path, labels, mess
 
 
 def test_a_stop_after_any_piece_loses_no_other(points, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(work, "piece_rows", lambda rows, work: 100)
+    monkeypatch.setattr(work, "rows_in_a_piece", lambda rows, work: 100)
     expected, names, save = run_filter(points.but(out=tmp_path / "whole")).scores, [], saved.Store.__setitem__
 
     def save_and_stop(store, name, tensors):

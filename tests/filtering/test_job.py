@@ -22,7 +22,8 @@ from uws_crop.filtering.config import Filter
 from uws_crop.filtering.gradients import basis_for
 from uws_crop.filtering.job import run_filter
 from uws_crop.filtering.models import scored_model
-from uws_crop.filtering.report import against_random, count_rows
+from uws_crop.filtering.gradients import against_random
+from uws_crop.filtering.task import count_rows
 from uws_crop.filtering.task import UNLABELLED, WHOLE
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.notebook.parameters import assigned_names
@@ -202,7 +203,7 @@ def save(self, name, tensors, save=saved.Store.__setitem__):
     save(self, name, tensors)
 
 saved.Store.__setitem__ = save
-work.piece_rows = lambda rows, work: 400
+work.rows_in_a_piece = lambda rows, work: 400
 job.run_filter(job.Filter.model_validate_json(sys.argv[1]))
 """
 
@@ -210,7 +211,7 @@ job.run_filter(job.Filter.model_validate_json(sys.argv[1]))
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_killed_job_carries_on(bundled, config, capsys, monkeypatch):
     assert subprocess.run([sys.executable, "-c", KILLED, config.model_dump_json()]).returncode == -signal.SIGKILL
-    monkeypatch.setattr(work, "piece_rows", lambda rows, work: 400)
+    monkeypatch.setattr(work, "rows_in_a_piece", lambda rows, work: 400)
     run_filter(config)
     assert "1,200 rows to score" in capsys.readouterr().err and not (config.folder() / ".rows").exists()
     saved, expected = (pd.read_parquet(folder / "scores.parquet") for folder in (config.folder(), bundled))

@@ -17,9 +17,9 @@ import pandas as pd
 
 from .filter import basis_figures
 from .filter_template import TEMPLATES
-from ..filtering.choice import readable
+from ..filtering.choice import readable, shortened
+from ..filtering.gradients import against_random, correlations
 from ..filtering.job import REPORT, Filtered
-from ..filtering.report import against_random, correlations, shortened
 from ..lab.jobs.files import replacing
 from ..lab.reading.columns import Row
 from ..lab.reading.images import open_picture, picture_in
@@ -69,7 +69,7 @@ def histogram(kept: np.ndarray, dropped: np.ndarray, planted: np.ndarray, cut: f
         "legend": [("kept", "kept"), ("dropped", "dropped"), *[("planted", "planted errors")] * bool(len(planted))],
     }
 
-
+# %% ../../nbs/lib/figures/filter_page.ipynb #207996eb
 def _chart(result: Filtered) -> dict[str, Any] | None:
     choice, verdict = result.choice, result.verdict
     values = result.scores[choice.by].to_numpy()
@@ -80,7 +80,7 @@ def _chart(result: Filtered) -> dict[str, Any] | None:
         cut = kept.min() if choice.highest else kept.max()
     return histogram(kept, dropped, planted, cut) if len(kept) + len(dropped) else None
 
-# %% ../../nbs/lib/figures/filter_page.ipynb #207996eb
+# %% ../../nbs/lib/figures/filter_page.ipynb #88543112
 _MOST_GROUPS, _SHOWN = 40, 12
 
 
@@ -115,7 +115,7 @@ def _example(result: Filtered, number: int, row: Row) -> dict[str, Any]:
         "suggested": "" if pd.isna(label := scores.get("suggested_label")) else shortened(str(label), 80),
     }
 
-
+# %% ../../nbs/lib/figures/filter_page.ipynb #a6469fb6
 def examples(result: Filtered) -> list[tuple[str, str, list[dict[str, Any]]]]:
     """The worst rows, and those on each side of the cut, each with a title and a sentence."""
     choice = result.choice
@@ -145,7 +145,7 @@ def worst_rows(result: Filtered) -> pd.DataFrame:
     table = rows.rename(columns={"score": result.choice.by, "texts": "row"}).set_index("id")
     return table.drop(columns=["label", "suggested"] if result.classes is None else [])
 
-# %% ../../nbs/lib/figures/filter_page.ipynb #88543112
+# %% ../../nbs/lib/figures/filter_page.ipynb #be0612da
 _PLANTED = {
     "classification": "Suspicion is how unlikely a row's label is. A planted error is a row with another label.",
     "completion": "Suspicion is an answer's loss less its loss with no question: the lower, the more that the question "
@@ -183,7 +183,7 @@ def _basis(result: Filtered) -> dict[str, Any]:
         "figures": [figure.to_html(include_plotlyjs=not n, **options) for n, figure in enumerate(figures)],
     }
 
-
+# %% ../../nbs/lib/figures/filter_page.ipynb #bbe127ea
 def write_report(result: Filtered) -> Path:
     """Write `report.html` in the job's folder, and return its path."""
     config, kept = result.config, result.choice.kept

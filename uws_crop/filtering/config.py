@@ -41,9 +41,7 @@ RUNNING = "batch_size", "batch_tokens", "workers", "scheduler"
 PATHS = "data", "trusted", "model", "weights", "tokenizer", "processor", "origin", "basis"
 
 
-class Filter(Config):
-    """The parameters of `filter.ipynb`. With no `data` it runs the bundled example."""
-
+class _Reading(Config):
     data: Text | None = None
     trusted: Text | None = None
     model: Text | None = None
@@ -61,6 +59,19 @@ class Filter(Config):
     max_length: int = Field(512, ge=2)
     steps: PositiveInt | None = None
 
+    @field_validator("loss")
+    @classmethod
+    def _known_loss(cls, loss: str | None) -> str | None:
+        if loss is not None and ":" not in loss:
+            refuse_unknown("loss", [loss], [*LOSSES, "module:function"])
+        return loss
+
+    def given(self, *names: str) -> list[str]:
+        """Those of the parameters that do not have their default."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
+# %% ../../nbs/lib/filtering/config.ipynb #e5a06002
+class _Scoring(_Reading):
     sources: Texts | None = None
     origin: Text | None = None
     basis: Text | None = None
@@ -71,6 +82,25 @@ class Filter(Config):
     stability: bool = True
     seed: NonNegativeInt = Field(0, lt=2**32)
 
+    @property
+    def has_basis(self) -> bool:
+        """Whether rows are also scored by their gradients."""
+        return bool(self.sources or self.basis)
+
+    def source_paths(self) -> list[str]:
+        """`sources` with its patterns expanded, each once, and without the origin."""
+        found: dict[Path, str] = {}
+        for source in self.sources or ():
+            path = Path(source).expanduser()
+            literal = path.exists() or not glob.has_magic(source)
+            if not (matches := [str(path)] if literal else sorted(glob.glob(str(path)))):  # noqa: PTH207
+                raise InputError(f"`sources` pattern {source} matches nothing. Paths start from {Path.cwd()}.")
+            found |= {Path(match).resolve(): match for match in matches}
+        origin = self.origin and Path(self.origin).expanduser().resolve()
+        return [match for path, match in found.items() if path != origin]
+
+# %% ../../nbs/lib/filtering/config.ipynb #be144128
+class _Choosing(_Scoring):
     by: Literal["agreement", "share", "share_random", "loss", "grad_norm"] | None = None
     keep: float | None = Field(None, gt=0, le=1)
     highest: bool | None = None
@@ -83,12 +113,13 @@ class Filter(Config):
     scheduler: str | None = None
     out: Text | None = None
 
-    @field_validator("loss")
-    @classmethod
-    def _known_loss(cls, loss: str | None) -> str | None:
-        if loss is not None and ":" not in loss:
-            refuse_unknown("loss", [loss], [*LOSSES, "module:function"])
-        return loss
+    def about_a_basis(self) -> list[str]:
+        """The parameters that were given and mean nothing without a basis."""
+        return self.given("by", "kind", "rank", "variance", "layers")
+
+# %% ../../nbs/lib/filtering/config.ipynb #8f549709
+class Filter(_Choosing):
+    """The parameters of `filter.ipynb`. With no `data` it runs the bundled example."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -112,19 +143,9 @@ class Filter(Config):
         return self
 
     @property
-    def has_basis(self) -> bool:
-        """Whether rows are also scored by their gradients."""
-        return bool(self.sources or self.basis)
-
-    @property
     def cleans(self) -> bool:
         """Whether the selection needs the verdict on which rows are wrong."""
         return self.keep is None or not self.has_basis
-
-    def about_a_basis(self) -> list[str]:
-        """The parameters that were given and mean nothing without a basis."""
-        names = "by", "kind", "rank", "variance", "layers"
-        return [name for name in names if getattr(self, name) != Filter.model_fields[name].default]
 
     def folder(self) -> Path:
         """Where the results go."""
@@ -140,15 +161,3 @@ class Filter(Config):
         own = [plain(name) for name in found]
         unknown = [name for name in named if name and plain(name) not in own and not fnmatch.filter(own, plain(name))]
         refuse_unknown("column", unknown, found)
-
-    def source_paths(self) -> list[str]:
-        """`sources` with its patterns expanded, each once, and without the origin."""
-        found: dict[Path, str] = {}
-        for source in self.sources or ():
-            path = Path(source).expanduser()
-            literal = path.exists() or not glob.has_magic(source)
-            if not (matches := [str(path)] if literal else sorted(glob.glob(str(path)))):  # noqa: PTH207
-                raise InputError(f"`sources` pattern {source} matches nothing. Paths start from {Path.cwd()}.")
-            found |= {Path(match).resolve(): match for match in matches}
-        origin = self.origin and Path(self.origin).expanduser().resolve()
-        return [match for path, match in found.items() if path != origin]

@@ -52,9 +52,7 @@ def _saved_with(config: Filter, model: Any, file: str) -> str | None:
 def load_encoder(config: Filter, model: Any) -> Encoder:
     """`tokenizer`, or else the one that was saved with the model or with its base."""
     if not (name := config.tokenizer or _saved_with(config, model, "tokenizer_config.json")):
-        raise InputError(
-            "Give `tokenizer`: a Hugging Face folder or name, or a module:function from a text to its ids."
-        )
+        raise InputError("Give `tokenizer`: a Hugging Face folder or name, or a module:function from text to ids.")
     own = None if is_function(name) else pretrained_tokenizer(name)
     text = text_config(model)
     limit = max(getattr(text, "max_position_embeddings", None) or 0, 0) or 2**31

@@ -48,12 +48,10 @@ def question(rng: random.Random, quality: str = "clean") -> dict[str, str]:
     """A prompt, and a completion that is "clean", or "false" because it answers another question."""
     asked, other = rng.sample([(animal, kind) for animal in _FACTS for kind in range(2)], 2)
     animal, kind = other if quality == "false" else asked
-    return {
-        "prompt": f"the {asked[0]} {('eats', 'lives in the')[asked[1]]}",
-        "completion": f" {_FACTS[animal][kind]} .",
-    }
+    verb = ("eats", "lives in the")[asked[1]]
+    return {"prompt": f"the {asked[0]} {verb}", "completion": f" {_FACTS[animal][kind]} ."}
 
-
+# %% ../../nbs/lib/filtering/example.ipynb #2c949fa9
 def tokenizer(text: str) -> list[int]:
     """One id for each word."""
     return [_WORDS.index(word) for word in text.split()]
@@ -95,9 +93,8 @@ def _files(seed: int, sources: bool) -> dict[str, bytes]:
     rows = ({"text": sentence(rng, quality)} if sources else question(rng, quality) for quality in qualities)
     pool = ({"id": f"s{i:04}", **row, "quality": qualities[i]} for i, row in enumerate(rows))
     files = {f"{name}.safetensors": save(model.state_dict()) for name, model in models.items()}
-    return files | {
-        "pool.jsonl" if sources else "questions.jsonl": "".join(f"{json.dumps(row)}\n" for row in pool).encode()
-    }
+    lines = "".join(f"{json.dumps(row)}\n" for row in pool)
+    return files | {"pool.jsonl" if sources else "questions.jsonl": lines.encode()}
 
 
 def with_example(config: Filter, folder: Path) -> Filter:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BASIS', 'SPECTRUM', 'STABILITY', 'COLUMNS', 'save_table', 'saved_table', 'basis_for', 'spectrum_of', 'stability_of',
-           'against_agreement', 'batches_of', 'score_gradients']
+           'against_agreement', 'batches_of', 'score_gradients', 'correlations', 'against_random']
 
 # %% ../../nbs/lib/filtering/gradients.ipynb #26f9a50c
 import random
@@ -21,8 +21,9 @@ import torch
 from torch import nn
 
 from .cleaning.pieces import run_pieces
+from .cleaning.pools import Tensors
 from .config import Filter
-from .saved import Store, Tensors
+from .saved import Store
 from .spread import Once, anywhere
 from .task import Task
 from ..lab.errors import InputError
@@ -154,3 +155,31 @@ def score_gradients(
         found = run_pieces(executor, store, pieces)
     order = torch.cat([piece["rows"] for piece in found]).argsort()
     return {"scores": torch.cat([piece["scores"] for piece in found])[order]}
+
+# %% ../../nbs/lib/filtering/gradients.ipynb #e5d70c5d
+_ENOUGH_MORE, _SAME_ORDER, _ENOUGH_ROWS = 2.0, 0.9, 20
+
+
+def correlations(scores: pd.DataFrame) -> pd.DataFrame:
+    """Spearman's ρ of each score with length and with loss. NaN where one of the two never varies."""
+    names = ["agreement", "share", "share_random", "grad_norm", "loss"]
+    return scores[[*names, "length"]].corr("spearman").loc[names, ["length", "loss"]]
+
+
+def against_random(scores: pd.DataFrame) -> str:
+    """Whether the fitted basis says more than a random one, in plain words and with the figures."""
+    shares = scores[["share", "share_random"]].dropna()
+    if len(shares) < _ENOUGH_ROWS:
+        return f"Only {len(shares)} rows have a gradient: too few to compare the fitted basis with a random one."
+    fitted, chance = shares.mean()
+    rho = shares.corr("spearman").iloc[0, 1]
+    if fitted < _ENOUGH_MORE * chance:
+        verdict = "The fitted basis tells you no more than a random one: it holds under twice as much of the gradients."
+    elif not rho < _SAME_ORDER:
+        verdict = "The fitted basis tells you no more than a random one: it puts the rows in nearly the same order."
+    else:
+        verdict = "The fitted basis tells you something that a random one does not. Only training can show if it helps."
+    return (
+        f"{verdict} Its mean share is {fitted:.3g}, against {chance:.3g}; their rank correlation is {rho:.2f}. "
+        "This bears on `share`. `agreement` uses only the sources' mean."
+    )

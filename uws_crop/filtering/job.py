@@ -23,10 +23,9 @@ from .example import with_example
 from .gradients import BASIS, COLUMNS, SPECTRUM, STABILITY, save_table, spectrum_of, stability_of
 from .layout import Layout, check_data, wanted_columns
 from .models import is_function
-from .report import count_rows
 from .rows import Rows
 from .saved import filter_job, is_opaque, scratch_in
-from .task import STATUSES
+from .task import STATUSES, count_rows
 from .work import SURVEY, WORK, Work, cleaning_scores, gradient_scores, obstacle, trial_of
 from .writing import outputs, write_rows
 from ..lab.errors import InputError
@@ -72,8 +71,11 @@ class Filtered:
 
 # %% ../../nbs/lib/filtering/job.ipynb #7ed73cd8
 def _scored(work: Work, ids: Any, groups: pd.Categorical | None) -> Filtered:
-    config, facts, count = work.config, work.facts, len(work.parts[0])
-    rows, notes, verdict, classes = work.rows[~work.trusted], [count_rows(facts["status"][:count])], None, None
+    config, facts = work.config, work.facts
+    count = len(work.parts[0])
+    rows = work.rows[~work.trusted]
+    notes = [count_rows(facts["status"][:count])]
+    verdict = classes = None
     say(f"{work.layout} {notes[0]}")
     status = pd.Categorical.from_codes(facts["status"][:count], STATUSES)
     scores = pd.DataFrame({"id": ids, "status": status, "length": facts["lengths"][:count]})
@@ -97,11 +99,10 @@ def _scored(work: Work, ids: Any, groups: pd.Categorical | None) -> Filtered:
         say(str(verdict))
     save_table(scores.assign(status=pd.Series(STATUSES).array.take(status.codes)), work.folder / _SCORES)
     groups = classes if config.groups == "auto" else groups
-    return Filtered(
-        config, work.layout, work.parts[0], scores, groups, classes, verdict, choose(config, scores, groups), notes
-    )
+    choice = choose(config, scores, groups)
+    return Filtered(config, work.layout, work.parts[0], scores, groups, classes, verdict, choice, notes)
 
-
+# %% ../../nbs/lib/filtering/job.ipynb #1b394449
 def _write(result: Filtered, numbered: bool) -> None:
     rows, scores, kept = result.rows, result.scores, result.choice.kept
     dropped = scores[~kept].drop(columns=["id", "status", "length", "wrong"], errors="ignore")
@@ -113,10 +114,8 @@ def _write(result: Filtered, numbered: bool) -> None:
     if quoted:
         exact = outputs(rows, result.path("kept"))[-1].name
         result.note(f"{quoted:,} cells would be formulas in a spreadsheet, so now start with '. Train on {exact}.")
-    if unranked := (added["reason"] == f"has no {result.choice.by}").sum():
-        result.note(
-            f"{unranked:,} rows have no {result.choice.by}, as their gradient is zero or NaN. They are not kept."
-        )
+    if lost := (added["reason"] == f"has no {result.choice.by}").sum():
+        result.note(f"{lost:,} rows have no {result.choice.by}, as their gradient is zero or NaN. They are not kept.")
 
 # %% ../../nbs/lib/filtering/job.ipynb #dc2f61b8
 def _selects_again(config: Filter) -> bool:
@@ -154,7 +153,8 @@ def run_filter(config: Filter) -> Filtered:
         id_column = config.id_column or parts[0].find("id")
         ids = ids_of(parts[0].column(id_column, "id_column")) if id_column else np.arange(len(parts[0]))
         groups = groups_of(parts[0], config.groups) if config.groups and config.groups != "auto" else None
-        results, work = _results(config, parts), Work(config, layout, parts, scratch, stack)
+        results = _results(config, parts)
+        work = Work(config, layout, parts, folder, scratch, stack)
 
         name = str(config.model or config.origin)
         if not (folder / WORK).exists() or not (is_function(name) or locate(name)):

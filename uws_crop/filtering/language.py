@@ -115,11 +115,7 @@ def _chats(parts: Sequence[Rows], layout: Layout, encoder: Encoder) -> Iterator[
     whole = layout.loss == "causal_lm"
     read = ChatReader(encoder.tokenizer, "all" if whole else "answers")
     for rows in parts:
-        for number, row in enumerate(rows):
-            try:
-                yield encode_chat(read(layout.chat(row)), whole)
-            except InputError as error:
-                raise InputError(f"{rows.where(number)} {error}") from None
+        yield from rows.each(lambda row: encode_chat(read(layout.chat(row)), whole), rows)
 
 
 @torch.no_grad()
@@ -143,7 +139,7 @@ _STEP_ROWS = 16  # enough for a pretrained model's biases and norms, and larger 
 
 def language_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: Any, folder: Path) -> Task:
     """The mean loss over the tokens that are predicted: all but the first, or only the answers'."""
-    encoder, garbled = load_encoder(config, model), None
+    encoder = load_encoder(config, model)
     if layout.form == "chat":
         encoded = _chats(parts, layout, encoder)
     elif layout.form == "pair":
@@ -155,10 +151,12 @@ def language_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: 
     tokens, lengths, status = store_tokens(encoded, encoder, config.max_length, folder)
     if scorable(status).any():
         _check_causal(model, tokens, int(lengths.argmax()), layout.loss)
+    garbled = None
     if layout.form == "text" and config.cleans:
         texts = map(shuffled, texts_in(parts, layout.inputs[0], "text_column"))
         garbled, _, _ = store_tokens(encode_texts(texts, encoder), encoder, config.max_length, folder)
-    reader, widths = _Reader(tokens, _blank(encoder), garbled), tokens.widths(lengths)
+    reader = _Reader(tokens, _blank(encoder), garbled)
+    widths = tokens.widths(lengths)
     most = min(config.batch_size, _STEP_ROWS) if is_pretrained(model) else config.batch_size
 
     def pool(rows: np.ndarray) -> Paired:

@@ -57,15 +57,11 @@ class Layout:
         return f"The loss is {self.loss}" + (f", from {read}." if self.inputs else ".")
 
 # %% ../../nbs/lib/filtering/layout.ipynb #8cd7d811
-def _is_named(config: Filter, *parameters: str) -> bool:
-    return any(getattr(config, name) != Filter.model_fields[name].default for name in parameters)
-
-
 def _chat_column(config: Filter, row: Row) -> str | None:
     text = find_column(config.text_column, row)
     if text and (isinstance(row[text], list) or text in ("messages", "conversations")):
         return text
-    if _is_named(config, "text_column", "prompt_column", "completion_column"):
+    if config.given("text_column", "prompt_column", "completion_column"):
         return None
     return find_column("messages", row) or find_column("conversations", row)
 
@@ -74,19 +70,19 @@ def _infer_loss(config: Filter, row: Row, path: Path) -> str:
     def has(*names: str) -> bool:
         return all(find_column(name, row) for name in names)
 
-    if _is_named(config, "label_column", "feature_columns", "image_column", "processor"):
+    if config.given("label_column", "feature_columns", "image_column", "processor"):
         return "classification"
-    if _is_named(config, "prompt_column", "completion_column"):
+    if config.given("prompt_column", "completion_column"):
         return "completion"
     chat = _chat_column(config, row)
     text = has(config.text_column) and chat != find_column(config.text_column, row)
     if text and config.has_basis:
         return "causal_lm"
-    answers = chat or (has("prompt", "completion") and not _is_named(config, "text_column"))
+    answers = chat or (has("prompt", "completion") and not config.given("text_column"))
     fits = {"completion": answers, "classification": has("label"), "causal_lm": text and not has("label")}
     if len(losses := [loss for loss, fit in fits.items() if fit]) > 1:
         raise InputError(f"{path} has {quoted(row)}, which would suit {' or '.join(losses)}. Set `loss` to one.")
-    if not losses and not _is_named(config, "text_column"):
+    if not losses and not config.given("text_column"):
         raise InputError(
             f"{path} has no column `text`; it has {quoted(row)}. Set `prompt_column` and `completion_column` for "
             "answers, `text_column` and `label_column` for labels, or `text_column` alone for plain text."
@@ -104,7 +100,7 @@ def find_layout(config: Filter, row: Row, path: Path) -> Layout:
     text = find_column(config.text_column, row)
     if ":" in loss:
         target = find_column(config.label_column, row) or find_column(config.completion_column, row)
-        named = [name for name in ("label_column", "completion_column") if _is_named(config, name)]
+        named = config.given("label_column", "completion_column")
         if named or not (target or text or config.has_basis):
             target = column(named[0] if named else "label_column")
         return Layout(loss, "own", (text,) if text else (), target)
@@ -112,27 +108,24 @@ def find_layout(config: Filter, row: Row, path: Path) -> Layout:
         label = column("label_column")
         if config.feature_columns:
             return Layout(loss, "numbers", (), label)
-        pictured = find_column(config.image_column, row) and not text and not _is_named(config, "text_column")
-        if pictured or _is_named(config, "image_column", "processor"):
+        pictured = find_column(config.image_column, row) and not text and not config.given("text_column")
+        if pictured or config.given("image_column", "processor"):
             return Layout(loss, "image", (column("image_column"),), label)
-        if not text and not _is_named(config, "text_column"):
-            raise InputError(
-                f"{path} has no column `text`; it has {quoted(row)}. Set `text_column` or `feature_columns`."
-            )
+        if not text and not config.given("text_column"):
+            advice = "Set `text_column` or `feature_columns`."
+            raise InputError(f"{path} has no column `text`; it has {quoted(row)}. {advice}")
         return Layout(loss, "text", (column("text_column"),), label)
     chat = _chat_column(config, row)
+    if loss == "causal_lm" and chat and text in (None, chat):
+        return Layout(loss, "chat", (chat,))
     if loss == "causal_lm":
-        return (
-            Layout(loss, "chat", (chat,))
-            if chat and text in (None, chat)
-            else Layout(loss, "text", (column("text_column"),))
-        )
+        return Layout(loss, "text", (column("text_column"),))
     if chat and not find_column(config.completion_column, row):
         return Layout(loss, "chat", (chat,))
     pair = column("prompt_column"), column("completion_column")
     return Layout(loss, "chat" if isinstance(row[pair[0]], list) else "pair", pair)
 
-
+# %% ../../nbs/lib/filtering/layout.ipynb #f9997ec5
 def wanted_columns(config: Filter) -> list[str]:
     """The columns by which a spreadsheet's header is known."""
     names = [config.text_column, config.prompt_column, config.completion_column, config.label_column]

@@ -88,9 +88,8 @@ def _adapted_model(name: str, head: str, **options: Any) -> tuple[Any, set[str]]
     with loading("model", name) as place:
         config, saved = peft.PeftConfig.from_pretrained(place), peft.load_peft_weights(place, device="cpu")
     shapes = {short: saved[key].shape for short, key in unwrapped(saved).items()}
-    task = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel).__name__.removeprefix(
-        "PeftModel"
-    )
+    kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
+    task = kind.__name__.removeprefix("PeftModel")
     if head and task not in ("", head):
         raise InputError(f"{name} was trained as a model {task}, and this `loss` needs one {head}. Check `loss`.")
     if config.is_prompt_learning or not config.base_model_name_or_path:
@@ -99,12 +98,8 @@ def _adapted_model(name: str, head: str, **options: Any) -> tuple[Any, set[str]]
         options |= {"num_labels": min(classes), "ignore_mismatched_sizes": True}
     base, made_up = _whole_model(config.base_model_name_or_path, head or task, revision=config.revision, **options)
     for key, layer in base.named_modules():
-        shape = shapes.get(f"{key}.weight")
-        if (
-            shape
-            and shape != layer.weight.shape
-            and layer in (base.get_input_embeddings(), base.get_output_embeddings())
-        ):
+        resized = (shape := shapes.get(f"{key}.weight", ())) and shape != layer.weight.shape
+        if resized and layer in (base.get_input_embeddings(), base.get_output_embeddings()):
             base.resize_token_embeddings(shape[0], mean_resizing=False)
             break
     with loading("model", name) as place, warnings.catch_warnings():

@@ -7,7 +7,7 @@ __all__ = ['BETWEEN', 'batched', 'Joined', 'require_column', 'Rows']
 
 # %% ../../nbs/lib/filtering/rows.ipynb #100b9d96
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, repeat
@@ -103,9 +103,7 @@ def _scan(file: RowFile) -> tuple[list[str], Sequence[int], list[Sequence[Row]]]
     return list(names), lines, held
 
 # %% ../../nbs/lib/filtering/rows.ipynb #0af6b1fa
-class Rows:
-    """The rows of a file or a folder, without its empty ones. A spreadsheet's header should hold a `wanted` column."""
-
+class _Stretches:
     def __init__(self, path: Path, wanted: Collection[str] = (), parameter: str = "data") -> None:
         self.path = path
         self.file = RowFile(path, parameter, wanted)
@@ -128,7 +126,7 @@ class Rows:
         return len(self.lines)
 
     def stretches(self) -> Iterator[Sequence[Row]]:
-        """The rows in order, a hundred or so at a time."""
+        """The rows in order, `_STRETCH` at a time."""
         found: Iterable[Any] = self._held or batched((record for _, record in self.file), _STRETCH)
         count = 0
         for stretch in _unparsed(self._plain, self.names) if self._plain else found:
@@ -138,6 +136,10 @@ class Rows:
         if count != len(self) or not (self._held or self._state() == self._as_found):
             raise InputError(f"{self.path} changed while it was being filtered. Run again once it is complete.")
 
+# %% ../../nbs/lib/filtering/rows.ipynb #1223f0d9
+class Rows(_Stretches):
+    """The rows of a file or a folder, without its empty ones. A spreadsheet's header should hold a `wanted` column."""
+
     def __iter__(self) -> Iterator[Row]:
         return (record for stretch in self.stretches() for record in stretch)
 
@@ -145,29 +147,32 @@ class Rows:
         """A row's place, for a message."""
         return self.file.where(self.lines[row])
 
+    def each(self, function: Callable[[Any], _T], values: Iterable[Any]) -> Iterator[_T]:
+        """`function` of each row's value. If it refuses one, the error names the row."""
+        for row, value in enumerate(values):
+            try:
+                yield function(value)
+            except InputError as error:
+                raise InputError(f"{self.where(row)} {error}") from None
+
     def find(self, name: str) -> str | None:
         """What the file calls a column, if it has it."""
         return find_column(name, self.names)
 
     def column(self, name: str, parameter: str) -> Iterator[Any]:
         """Every row's value in the column that `parameter` names."""
-        own, row = require_column(self.path, self.names, name, parameter), 0
-        for stretch in self.stretches():
+        own = require_column(self.path, self.names, name, parameter)
+        for number, stretch in enumerate(self.stretches()):
             try:
                 yield from stretch.column(own) if isinstance(stretch, Joined) else [each[own] for each in stretch]
             except KeyError:
-                row += [own in record for record in stretch].index(False)
+                row = number * _STRETCH + [own in record for record in stretch].index(False)
                 raise InputError(f"{self.where(row)} has no `{own}`. Add it, with null if there is no value.") from None
-            row += len(stretch)
 
     def at(self, rows: Collection[int]) -> dict[int, Row]:
         """A few rows, by number."""
-        found: dict[int, Row] = {}
-        start = 0
-        for stretch in self.stretches():
-            found |= {row: stretch[row - start] for row in rows if start <= row < start + len(stretch)}
-            start += len(stretch)
-        return found
+        starts = ((number * _STRETCH, stretch) for number, stretch in enumerate(self.stretches()))
+        return {row: own[row - start] for start, own in starts for row in rows if start <= row < start + len(own)}
 
     @cached_property
     def schema(self) -> pa.Schema | None:

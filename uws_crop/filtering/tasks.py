@@ -24,8 +24,7 @@ from .labelled import labelled_task
 from .language import language_task, shuffled
 from .layout import Layout
 from .rows import Rows
-from .shelf import Shelf
-from .task import CUT, Among, Task, scorable, unmeasured
+from .task import CUT, Among, Shelf, Task, scorable, unmeasured
 from ..lab.config import load_function
 from ..lab.errors import InputError
 from ..lab.reading.columns import Row

@@ -18,8 +18,7 @@ import numpy as np
 
 from .encoders import Encoder
 from .rows import Rows, batched
-from .shelf import Shelf
-from .task import CUT, EMPTY, TRUNCATED, WHOLE
+from .task import CUT, EMPTY, TRUNCATED, WHOLE, Shelf
 from ..lab.errors import InputError
 from ..lab.reading.chats import Chat
 from ..lab.reading.columns import as_text
@@ -28,11 +27,7 @@ from ..lab.reading.columns import as_text
 def texts_in(parts: Sequence[Rows], name: str, parameter: str) -> Iterator[str]:
     """A column of each file in turn, as text. A null is an empty text."""
     for rows in parts:
-        for row, value in enumerate(rows.column(name, parameter)):
-            try:
-                yield as_text(value, name)
-            except InputError as error:
-                raise InputError(f"{rows.where(row)} {error}") from None
+        yield from rows.each(lambda value: as_text(value, name), rows.column(name, parameter))
 
 # %% ../../nbs/lib/filtering/tokens.ipynb #43a9a697
 @dataclass(frozen=True)

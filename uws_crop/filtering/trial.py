@@ -20,9 +20,9 @@ from torch import Tensor
 from .cleaning import Embedded, Paired, Pool
 from .cleaning.heads import apply_head, fit_head
 from .cleaning.pieces import run_pieces
+from .cleaning.pools import Tensors
 from .cleaning.scoring import in_batches, outputs_for
 from .cleaning.sources import warm_up, with_weights
-from .saved import Tensors
 
 # %% ../../nbs/lib/filtering/trial.ipynb #b4ec62fc
 _MOST_HELD_OUT, _MOST_TRAINED = 2_000, 8_000

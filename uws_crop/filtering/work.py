@@ -10,6 +10,7 @@ import hashlib
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,15 @@ import torch
 
 from .cleaning import Pool, score_rows
 from .cleaning.pieces import FEWEST
+from .cleaning.pools import Tensors
 from .cleaning.sources import is_pretrained
 from .config import Filter
 from .gradients import against_agreement, basis_for, score_gradients, spectrum_of
 from .layout import Layout
 from .models import scored_model
 from .rows import Rows
-from .saved import Store, Tensors, account_of, changes_in, read_piece, write_piece
-from .spread import piece_rows, spread, work_per_row
+from .saved import Store, account_of, changes_in, read_piece, write_piece
+from .spread import rows_in_a_piece, spread, work_per_row
 from .task import Among, Task, scorable
 from .tasks import make_task
 from .trial import run_trial, trial_rows, trial_table
@@ -39,22 +41,22 @@ from ..lab.notebook.progress import progress, say
 SURVEY, WORK = "rows.safetensors", "work"
 
 
+@dataclass
 class Survey:
     """The model and its task. Workers, if any are started, end with `stack`."""
 
-    def __init__(self, config: Filter, layout: Layout, parts: Sequence[Rows], scratch: Path, stack: ExitStack) -> None:
-        self.config = config
-        self.layout = layout
-        self.parts = parts
-        self.folder = config.folder()
-        self._scratch = scratch
-        self._stack = stack
+    config: Filter
+    layout: Layout
+    parts: Sequence[Rows]
+    folder: Path
+    scratch: Path
+    stack: ExitStack
 
     @cached_property
     def loaded(self) -> tuple[Any, Task]:
         """The model and its task, not yet compared with those of the saved work."""
         model = scored_model(self.config, self.layout.form == "image")
-        return model, make_task(self.config, self.layout, self.parts, model, self._scratch)
+        return model, make_task(self.config, self.layout, self.parts, model, self.scratch)
 
     @property
     def is_loaded(self) -> bool:
@@ -81,6 +83,10 @@ class Survey:
         tensors, note = read_piece(self.folder / SURVEY)
         return {name: tensor.numpy() for name, tensor in tensors.items()} | note
 
+# %% ../../nbs/lib/filtering/work.ipynb #718cb345
+class Work(Survey):
+    """The survey, with workers and a place for the results of steps."""
+
     @cached_property
     def rows(self) -> np.ndarray:
         """The rows that can be scored: the file's, and then the trusted ones."""
@@ -91,23 +97,16 @@ class Survey:
         """Which of `rows` are trusted."""
         return self.rows >= len(self.parts[0])
 
-# %% ../../nbs/lib/filtering/work.ipynb #718cb345
-class Work(Survey):
-    """The survey, with workers and a place for the results of steps."""
-
     @cached_property
-    def _per_row(self) -> float:
+    def per_row(self) -> float:
         return work_per_row(self.loaded[0], self.task.widths[self.rows], self.layout.form == "image")
-
-    def piece_rows(self, rows: int) -> int:
-        """How many of so many rows go in one piece."""
-        return piece_rows(rows, self._per_row)
 
     @cached_property
     def workers(self) -> tuple[Callable[[], Any], Any]:
         """A function that gives the model, and the executor."""
-        work, images = self._per_row * len(self.rows), self.layout.form == "image"
-        return self._stack.enter_context(spread(self.config, self.loaded[0], images, work, self._scratch))
+        work = self.per_row * len(self.rows)
+        images = self.layout.form == "image"
+        return self.stack.enter_context(spread(self.config, self.loaded[0], images, work, self.scratch))
 
     @cached_property
     def pool(self) -> Pool:
@@ -137,7 +136,8 @@ def gradient_scores(work: Work) -> np.ndarray:
         if (objection := against_agreement(work.loaded[0], basis)) and by_agreement:
             raise InputError(objection)
         rows = work.rows[~work.trusted]
-        return score_gradients(config, basis, task, rows, work.piece_rows(len(rows)), *work.workers, store), objection
+        size = rows_in_a_piece(len(rows), work.per_row)
+        return score_gradients(config, basis, task, rows, size, *work.workers, store), objection
 
     tensors, objection = work.step("gradients", run)
     if objection and by_agreement:
@@ -173,7 +173,8 @@ def cleaning_scores(work: Work) -> dict[str, np.ndarray]:
 
     def run(store: Store) -> tuple[Tensors, None]:
         pool, (load, executor) = work.pool, work.workers
-        options: dict[str, Any] = {"steps": config.steps, "seed": config.seed, "piece_rows": work.piece_rows(len(pool))}
+        size = rows_in_a_piece(len(pool), work.per_row)
+        options: dict[str, Any] = {"steps": config.steps, "seed": config.seed, "piece_rows": size}
         trusted = work.trusted if config.trusted else None
         done = sum(len(piece.get("score", ())) for piece in store.values())
         say("Learning from the rows first; the bar moves once they are being scored. It is safe to stop and resume.")

@@ -9,9 +9,8 @@ __all__ = ['find_wrong_rows', 'Embedded', 'Labelled', 'Paired', 'Verdict', 'answ
 from collections.abc import Sequence
 from typing import Any
 
-from .answers import answer_losses
 from .pieces import score_rows
-from .pools import Embedded, Labelled, Paired, Pool
+from .pools import Embedded, Labelled, Paired, Pool, answer_losses
 from .verdict import Verdict, judge_rows
 
 # %% ../../../nbs/lib/filtering/cleaning/index.ipynb #bf411062
@@ -19,8 +18,8 @@ _all_ = [Embedded, Labelled, Paired, Verdict, answer_losses, judge_rows, score_r
 
 # %% ../../../nbs/lib/filtering/cleaning/index.ipynb #93b547bd
 def find_wrong_rows(model: Any, pool: Pool, *, names: Sequence[str] = (), **options: Any) -> Verdict:
-    """The rows of `pool` that look wrong to `model`, which is left as it was.
+    """The rows of `pool` that look wrong to `model`, a module or a function that loads one. It is left as it was.
 
-    `names` are those of the classes or groups. The options are those of `score_rows`.
+    `names` are those of the classes or groups, for the verdict's sentences. The `options` are those of `score_rows`.
     """
     return judge_rows(score_rows(model, pool, **options), names)

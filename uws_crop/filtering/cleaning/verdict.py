@@ -11,10 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 from scipy.stats import poisson
 
-from .cut import Cut, auroc, find_cut, share_in_tail, wrong_share
+from .cut import FEW_CLASSES, Cut, above_chance, find_cut, main_cut, share_in_tail
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #30ade7f6
 def _listed(items: list[str], most: int = 5) -> str:
@@ -74,62 +73,14 @@ def _classes(verdict: Verdict) -> Iterator[str]:
         return f"`{verdict.names[group] if len(verdict.names) else group}`"
 
     if pairs := sorted(verdict.confusions.items(), key=lambda pair: -pair[1]):
-        yield (
-            _listed([f"{n:,} rows labelled {name(label)} look like {name(looks)}" for (looks, label), n in pairs]) + "."
-        )
+        sentences = [f"{n:,} rows labelled {name(label)} look like {name(looks)}" for (looks, label), n in pairs]
+        yield f"{_listed(sentences)}."
     if spared := [name(group) for group in verdict.spared]:
         yield f"Left whole, since over {_MOST_OF_A_GROUP:.0%} of their rows look wrong: {_listed(spared)}."
     if sheltered := [name(label) for label in verdict.sheltered]:
         yield f"Left whole, since so few errors cannot be told from a rare class's hard rows: {_listed(sheltered)}."
     if rare := [name(label) for label in verdict.too_rare]:
         yield f"Left whole, with too few rows to judge, and perhaps misspelt: {_listed(rare)}."
-
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #4281512b
-_MUST_FIND = 0.65
-_NEARLY_ALL = 0.9
-_ABLE = 0.95  # an AUROC, between right rows and real errors
-_FAIR = 0.92
-_FEW_CLASSES = 3
-_ABOVE_CHANCE = 0.6  # an AUROC, as measured
-
-
-def _above_chance(cut: Cut, rows: int) -> bool:
-    return cut.auroc >= max(_ABOVE_CHANCE, 0.5 + 1.5 / np.sqrt(rows))  # about 3.7 standard errors
-
-
-def _believed(cut: Cut, put_right: float, rows: int, few_classes: bool) -> bool:
-    found = cut.found / (1 - put_right)
-    needed = _ABLE if found < _NEARLY_ALL else _FAIR
-    able = cut.auroc - 0.5 >= (needed - 0.5) * (1 - cut.wrong_share - put_right)
-    doubt = 1.25 / np.sqrt(max(cut.wrong_share * rows, 1)) if few_classes else 0
-    return able and found >= min(_MUST_FIND + doubt, _NEARLY_ALL)
-
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #fbcfba43
-_EVEN_ODDS = np.log(2)  # a label's loss
-
-
-def _main_cut(scores: Mapping[str, np.ndarray]) -> Cut:
-    """The cut on `score`, at infinity unless it is to be believed."""
-    trusted = scores["trusted"]
-    doubted = trusted if trusted.all() else ~trusted
-    own = scores["score"][doubted]
-    planted = scores["planted"][~np.isnan(scores["planted"])]
-    if labelled := "planted_label" in scores:
-        edges = pd.Series(planted).groupby(scores["planted_label"]).quantile(0.75)
-        own_edges = edges.reindex(scores["group"][doubted], fill_value=edges.median()).to_numpy()
-        share = wrong_share(own - own_edges, planted - edges[scores["planted_label"]].to_numpy())
-        put_right = share / max(len(edges) - 1, 1)
-    else:
-        share = wrong_share(own, planted)
-        put_right = 0
-    cut = find_cut(own, planted, share, put_right)
-    if trusted.any():  # they show what right rows look like, even if most of the others are wrong
-        cut = replace(cut, auroc=auroc(scores["score"][trusted], planted))
-    at = max(cut.at, _EVEN_ODDS) if labelled else cut.at
-    few_classes = labelled and len(edges) <= _FEW_CLASSES
-    if not (_believed(cut, put_right, len(own), few_classes) and _above_chance(cut, len(planted))):
-        at = np.inf
-    return replace(cut, at=at, found=float((planted >= at).mean()))
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #8115e384
 _SURE = -np.log(0.99)  # a label's loss
@@ -171,9 +122,9 @@ def _confusions(scores: Mapping[str, np.ndarray]) -> Iterator[tuple[int, int, np
         large = share >= _OFTEN and _LEARNT <= moved / (moved + (labels == looks).sum()) <= 0.5
         fades = surest < share / 2
         error = np.sqrt(surest / (0.25 * len(rows)))  # a count's standard error
-        proven = classes > _FEW_CLASSES or surest - 2 * error >= _BEYOND_DOUBT
+        proven = classes > FEW_CLASSES or surest - 2 * error >= _BEYOND_DOUBT
         cut = find_cut(own, theirs, share)
-        if large and proven and not fades and _above_chance(cut, min(len(own), len(theirs))):
+        if large and proven and not fades and above_chance(cut, min(len(own), len(theirs))):
             yield looks, label, rows[((own >= cut.at) | (own > 0)) & (scores["score"][rows] > _SURE)]
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #98bf7375
@@ -184,10 +135,6 @@ _HANDFUL = 5
 def _misunderstood(groups: np.ndarray, suspect: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     witnesses = trusted | ~np.isin(groups, groups[trusted])
     return np.flatnonzero(np.bincount(groups, suspect & witnesses) > _MOST_OF_A_GROUP * np.bincount(groups, witnesses))
-
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #691f89ea
-def _all_overlap(labels: np.ndarray, mistaken: np.ndarray) -> bool:
-    return mistaken.mean() > (len(np.unique(labels)) - 1) / 4
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #7ae8da80
 _FAINT = 0.03  # a share of wrong rows
@@ -205,7 +152,7 @@ _SIZEABLE = 0.02
 def judge_rows(scores: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> Verdict:
     """The verdict on the `scores` that `score_rows` returned. `names` are those of the classes or groups."""
     groups, trusted = scores["group"], scores["trusted"]
-    cut = _main_cut(scores)
+    cut = main_cut(scores)
     wrong = scores["score"] >= cut.at
     mistaken = np.zeros_like(wrong)
     likelier, confused = None, {}
@@ -219,7 +166,7 @@ def judge_rows(scores: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> V
         for looks, label, rows in _confusions(scores):
             confused[looks, label] = rows
             wrong[rows] = True
-        if _all_overlap(groups, mistaken) and not trusted.any():
+        if mistaken.mean() > (len(np.unique(groups)) - 1) / 4 and not trusted.any():
             cut = replace(cut, at=np.inf, found=0.0)
             wrong[:] = False
     whole = _misunderstood(groups, wrong | mistaken, trusted)
