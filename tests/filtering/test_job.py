@@ -19,12 +19,10 @@ from score_oracle import by_loop
 
 from uws_crop.filtering import example, work
 from uws_crop.filtering.config import Filter
-from uws_crop.filtering.gradients import basis_for
+from uws_crop.filtering.gradients import against_random, basis_for
 from uws_crop.filtering.job import run_filter
 from uws_crop.filtering.models import scored_model
-from uws_crop.filtering.gradients import against_random
-from uws_crop.filtering.task import count_rows
-from uws_crop.filtering.task import UNLABELLED, WHOLE
+from uws_crop.filtering.task import UNLABELLED, WHOLE, count_rows
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.notebook.parameters import assigned_names
 

@@ -6,9 +6,9 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uws_crop.filtering.config import Filter
-from uws_crop.filtering.encoders import load_encoder
 from uws_crop.filtering.labelled import INPUTS
 from uws_crop.filtering.layout import check_data
+from uws_crop.filtering.models import load_encoder
 from uws_crop.filtering.rows import Rows
 from uws_crop.filtering.task import outputs_of
 from uws_crop.filtering.tokens import ANSWER, encode_pairs, encode_texts

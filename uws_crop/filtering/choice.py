@@ -23,7 +23,8 @@ from ..subspace.selection import keeps_highest, select
 # %% ../../nbs/lib/filtering/choice.ipynb #24f50476
 def ids_of(values: Iterable[Any]) -> pd.Series:
     """As they are if all are whole numbers, and otherwise as text."""
-    whole, chunks = True, []
+    whole = True
+    chunks = []
     for batch in batched(values, 4096):
         whole = whole and all(type(value) is int and abs(value) < 2**63 for value in batch)
         chunks.append(pa.array([None if value is None else readable(value) for value in batch], pa.large_string()))

@@ -104,6 +104,7 @@ def with_example(config: Filter, folder: Path) -> Filter:
         for name, content in _files(config.seed, sources).items():
             with replacing(folder / name) as scratch:
                 scratch.write_bytes(content)
-    origin, here = folder / "origin.safetensors", "uws_crop.filtering.example"
+    origin = folder / "origin.safetensors"
+    here = "uws_crop.filtering.example"
     basis = {"sources": sorted(folder.glob("source-*.safetensors")), "origin": origin} if sources else {}
     return config.but(data=data, model=f"{here}:Model", weights=origin, tokenizer=f"{here}:tokenizer", **basis)

@@ -65,15 +65,11 @@ def _at_once(stretch: Sequence[Row], names: list[str], commas: bool, dtype: Any)
     return numbers if np.isfinite(numbers).all() else None
 
 
-def _number(value: Any, commas: bool) -> Any:
-    if not isinstance(value, str):
-        return value
-    return json.loads(value) if value.startswith("[") else value.replace(",", ".") if commas else value
-
-
 def _cell(row: Row, name: str, commas: bool, dtype: Any, like: np.ndarray | None) -> np.ndarray:
     with suppress(TypeError, ValueError, OverflowError):
-        own = np.array(_number(row.get(name), commas), dtype)
+        if isinstance(value := row.get(name), str):
+            value = json.loads(value) if value.startswith("[") else value.replace(",", ".") if commas else value
+        own = np.array(value, dtype)
         if np.isfinite(own).all() and (like is None or own.shape == like.shape):
             return own
     raise InputError(

@@ -112,7 +112,8 @@ def batches_of(rows: np.ndarray, widths: np.ndarray, size: int, tokens: int) -> 
     """`rows` in batches of equal width, each of at most `size` rows and, unless it is one row, `tokens` tokens."""
     batches = []
     for width in np.unique(widths[rows]):
-        alike, step = rows[widths[rows] == width], max(1, min(size, tokens // width))
+        alike = rows[widths[rows] == width]
+        step = max(1, min(size, tokens // width))
         batches += [alike[start : start + step] for start in range(0, len(alike), step)]
     return batches
 
@@ -123,8 +124,8 @@ def _with_control(config: Filter, folder: Path, basis: Basis | None = None) -> t
 
 
 def _piece(load: Callable[[], Any], bases: Callable[[], Any], loss_fn: Any, batches: list[np.ndarray]) -> Tensors:
-    model, (basis, control) = load(), bases()
-    with closing(score_batches(model, basis, (batch.tolist() for batch in batches), loss_fn, control)) as scores:
+    basis, control = bases()
+    with closing(score_batches(load(), basis, (batch.tolist() for batch in batches), loss_fn, control)) as scores:
         return {"rows": torch.from_numpy(np.concatenate(batches)), "scores": torch.cat(list(scores)).cpu()}
 
 

@@ -159,7 +159,8 @@ def run_filter(config: Filter) -> Filtered:
         name = str(config.model or config.origin)
         if not (folder / WORK).exists() or not (is_function(name) or locate(name)):
             _ = work.loaded  # which downloads the model, and finds any fault before the folder is marked
-        marker, drafts = folder / "filter.json", [SURVEY, BASIS, SPECTRUM, STABILITY]
+        marker = folder / "filter.json"
+        drafts = [SURVEY, BASIS, SPECTRUM, STABILITY]
         stack.enter_context(enter(filter_job(config, layout, parts), marker, results, drafts))
         if is_opaque(config) and not _selects_again(config):
             _ = work.task

@@ -22,9 +22,9 @@ from torch import Tensor
 from .classes import Labels, class_names, found_classes, labels_in, model_classes
 from .cleaning import Embedded, Labelled
 from .config import Filter
-from .encoders import load_encoder, load_processor, text_config
 from .features import feature_names, features_in
 from .layout import Layout
+from .models import load_encoder, load_processor, text_config
 from .rows import Rows
 from .task import UNLABELLED, Among, Shelf, Task, on_device, outputs_of, unmeasured
 from .tokens import Tokens, encode_texts, store_tokens, texts_in

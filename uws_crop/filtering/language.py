@@ -20,8 +20,8 @@ from torch import Tensor
 from .cleaning import Paired, answer_losses
 from .cleaning.sources import is_pretrained
 from .config import Filter
-from .encoders import Encoder, load_encoder
 from .layout import Layout
+from .models import Encoder, load_encoder
 from .rows import Rows
 from .task import Among, Task, on_device, outputs_of, scorable
 from uws_crop.filtering.tokens import (

@@ -95,7 +95,8 @@ def spread(
     config: Filter, model: Any, images: bool, work: float, scratch: Path
 ) -> Iterator[tuple[Callable[[], Any], Executor | None]]:
     """A function that gives the model, and an executor, which is `None` if the work is best done in this process."""
-    settings, workers, scheduler = load_settings(), config.workers, config.scheduler
+    settings = load_settings()
+    workers, scheduler = config.workers, config.scheduler
     if not (workers or scheduler) and work > _WORTH_A_PROCESS:
         gpus = torch.cuda.device_count() if find_device(settings.device) == torch.device("cuda") else 0
         workers, scheduler = settings.workers or gpus, settings.scheduler
@@ -103,7 +104,8 @@ def spread(
         yield (lambda: model), None
         return
     threads = None if scheduler else max(1, torch.get_num_threads() // (workers or 1))
-    code, digest = fingerprint("uws_crop.filtering.job"), weights_digest(model.cpu())
+    code = fingerprint("uws_crop.filtering.job")
+    digest = weights_digest(model.cpu())
     load = partial(_worker_model, anywhere(config), images, code, digest, scratch.absolute(), threads)
     size = 2 * sum(weight.nbytes for weight in model.parameters())
     with executor(workers, scheduler, settings.device, job_bytes=size) as pool:

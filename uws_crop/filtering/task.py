@@ -96,7 +96,8 @@ def unmeasured(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def on_device(values: Any, model: Any) -> Tensor:
     """`values` where the model is, and in its precision unless they are whole numbers."""
-    tensor, like = torch.as_tensor(values), next(model.parameters(), torch.empty(0))
+    tensor = torch.as_tensor(values)
+    like = next(model.parameters(), torch.empty(0))
     return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
 

@@ -54,9 +54,9 @@ class _Own:
         return load_function(self.layout.loss)(model, self._rows(batch))
 
     def swapped(self, model: Any, inputs: list[int], targets: list[int]) -> Tensor:
-        rows, target = self._rows(targets), self.layout.target
+        rows = self._rows(targets)
         for at in np.flatnonzero(np.not_equal(inputs, targets)):
-            if target:
+            if target := self.layout.target:
                 rows[at] = self._rows([inputs[at]])[0] | {target: rows[at].get(target)}
             else:
                 rows[at] |= {name: shuffled(str(rows[at].get(name) or "")) for name in self.layout.inputs}

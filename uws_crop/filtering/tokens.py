@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .encoders import Encoder
+from .models import Encoder
 from .rows import Rows, batched
 from .task import CUT, EMPTY, TRUNCATED, WHOLE, Shelf
 from ..lab.errors import InputError

@@ -20,8 +20,7 @@ from torch import Tensor
 from .cleaning import Embedded, Paired, Pool
 from .cleaning.heads import apply_head, fit_head
 from .cleaning.pieces import run_pieces
-from .cleaning.pools import Tensors
-from .cleaning.scoring import in_batches, outputs_for
+from .cleaning.pools import Tensors, in_batches, outputs_for
 from .cleaning.sources import warm_up, with_weights
 
 # %% ../../nbs/lib/filtering/trial.ipynb #b4ec62fc
@@ -54,7 +53,8 @@ def _unpaired(loss: Callable[..., Tensor], model: Any, inputs: list[int], target
 def _tuned(
     load: Callable[[], Any], pool: Any, plain: Paired, rows: dict[str, np.ndarray], arm: str, steps: int, seed: int
 ) -> Tensors:
-    model, held = load(), rows["held out"]
+    held = rows["held out"]
+    model = load()
     model = with_weights(model, warm_up(model, plain, rows[arm], steps, seed))
     if isinstance(pool, Paired):
         return {f"{arm}/loss": in_batches(lambda batch: plain.losses(model, held[batch]), pool, held)}

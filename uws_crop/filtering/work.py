@@ -66,7 +66,8 @@ class Survey:
     def task(self) -> Task:
         """The task, once the model is known to be the one that did the saved work."""
         model, task = self.loaded
-        account, path = account_of(model, task), self.folder / SURVEY
+        account = account_of(model, task)
+        path = self.folder / SURVEY
         if not (path.exists() and (self.folder / WORK).exists()):
             arrays = {"status": task.status, "lengths": task.lengths, "classes": task.classes}
             tensors = {name: torch.from_numpy(array) for name, array in arrays.items() if array is not None}
@@ -116,8 +117,8 @@ class Work(Survey):
 
     def step(self, name: str, run: Callable[[Store], tuple[Tensors, Any]]) -> tuple[Tensors, Any]:
         """The tensors and note that `run` gives, or gave before. It is handed a store for its pieces."""
-        pieces, path = self.folder / WORK / name, self.folder / WORK / f"{name}.safetensors"
-        if not path.exists():
+        pieces = self.folder / WORK / name
+        if not (path := pieces.with_suffix(".safetensors")).exists():
             if saved := len(store := Store(pieces)):
                 say(f"Carrying on from the saved work. Pieces done: {saved:,}.")
             write_piece(path, *run(store))
@@ -131,7 +132,8 @@ def gradient_scores(work: Work) -> np.ndarray:
     by_agreement = config.by == "agreement" or (config.by is None and config.keep is not None)
 
     def run(store: Store) -> tuple[Tensors, str | None]:
-        task, basis = work.task, basis_for(config, work.folder)
+        task = work.task
+        basis = basis_for(config, work.folder)
         spectrum_of(config, work.folder, basis)
         if (objection := against_agreement(work.loaded[0], basis)) and by_agreement:
             raise InputError(objection)
@@ -172,20 +174,20 @@ def cleaning_scores(work: Work) -> dict[str, np.ndarray]:
     config = work.config
 
     def run(store: Store) -> tuple[Tensors, None]:
-        pool, (load, executor) = work.pool, work.workers
-        size = rows_in_a_piece(len(pool), work.per_row)
+        load, executor = work.workers
+        size = rows_in_a_piece(len(work.rows), work.per_row)
         options: dict[str, Any] = {"steps": config.steps, "seed": config.seed, "piece_rows": size}
         trusted = work.trusted if config.trusted else None
         done = sum(len(piece.get("score", ())) for piece in store.values())
         say("Learning from the rows first; the bar moves once they are being scored. It is safe to stop and resume.")
-        with progress(len(pool), "row", initial=done) as bar:
+        with progress(len(work.rows), "row", initial=done) as bar:
 
             def on_save(name: str, piece: Tensors) -> None:
                 bar.set_postfix_str(f"saved {name}", refresh="score" not in piece)
                 bar.update(len(piece.get("score", ())))
 
             store.on_save = on_save
-            scores = score_rows(load, pool, trusted=trusted, executor=executor, store=store, **options)
+            scores = score_rows(load, work.pool, trusted=trusted, executor=executor, store=store, **options)
         return {name: torch.from_numpy(values) for name, values in scores.items()}, None
 
     return {name: tensor.numpy() for name, tensor in work.step("cleaning", run)[0].items()}
@@ -202,10 +204,10 @@ def trial_of(work: Work, kept: np.ndarray) -> pd.DataFrame | str:
         return reason
 
     def run(store: Store) -> tuple[Tensors, None]:
-        pool, (load, executor) = work.pool, work.workers
+        load, executor = work.workers
         say("Training on kept, random and all rows. The kept rows are already written.")
         steps = config.steps or (40 if is_pretrained(work.loaded[0]) else 500)
         loss = Among(work.task.loss_fn, work.rows, work.task.widths[work.rows], config.batch_tokens)
-        return run_trial(load, pool, loss, rows, steps, config.seed, executor, store), None
+        return run_trial(load, work.pool, loss, rows, steps, config.seed, executor, store), None
 
     return trial_table(work.step(f"trial-{hashlib.sha256(kept.data).hexdigest()[:16]}", run)[0], rows, kept)

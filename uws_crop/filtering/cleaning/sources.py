@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .pools import Labelled, Paired, Tensors
-from .scoring import require_finite
+from .pools import Labelled, Paired, Tensors, require_finite
 from ...lab.errors import InputError
 
 # %% ../../../nbs/lib/filtering/cleaning/sources.ipynb #e784b795

@@ -16,15 +16,11 @@ from scipy.stats import poisson
 from .cut import FEW_CLASSES, Cut, above_chance, find_cut, main_cut, share_in_tail
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #30ade7f6
-def _listed(items: list[str], most: int = 5) -> str:
-    return ", ".join(items[:most]) + f", and {len(items) - most:,} more" * (len(items) > most)
-
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #a94bed08
 @dataclass(frozen=True)
 class Verdict:
     """Which rows look wrong, and the evidence. Printed, it is a few sentences."""
 
-    outcome: Literal["found", "none found", "cannot tell"]
+    outcome: Literal["found", "none found", "cannot tell"]  # only the first drops any row
     wrong: np.ndarray = field(repr=False)  # a Boolean for each row
     scores: np.ndarray = field(repr=False)  # the higher, the more suspect
     planted: np.ndarray = field(repr=False)  # the planted errors' scores
@@ -52,7 +48,11 @@ class Verdict:
     def __str__(self) -> str:
         return " ".join([*_finding(self), *_classes(self)])
 
-# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #e5295046
+# %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #a94bed08
+def _listed(items: list[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + f", and {len(items) - most:,} more" * (len(items) > most)
+
+
 def _finding(verdict: Verdict) -> Iterator[str]:
     wrong = verdict.wrong
     yield {

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...filtering.cleaning import Paired, answer_losses, find_wrong_rows
-from ...filtering.cleaning.scoring import in_batches, score_pairs
+from ...filtering.cleaning.pieces import score_pairs
+from ...filtering.cleaning.pools import in_batches
 from ...filtering.cleaning.sources import fine_tune, trained_weights, with_weights
 from ...lab.config import Config
 from ...lab.machine.device import has_bfloat16
@@ -65,7 +66,7 @@ def _tokens(tokenizer: Any, entries: list[Entry]) -> tuple[list[list[int]], list
     prompts = [tokenizer.encode(f"The word {entry.word} means") for entry in entries]
     return prompts, [tokenizer.encode(f" {entry.definition}") for entry in entries]
 
-
+# %% ../../../nbs/lib/studies/cleaning/answers.ipynb #aac0f33b
 def _pool(tokenizer: Any, entries: list[Entry], alone: bool = True) -> Paired:
     prompts, answers = _tokens(tokenizer, entries)
     blank = tokenizer.encode("The word means")
