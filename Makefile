@@ -8,7 +8,9 @@ QUICK ?= tests/subspace tests/corpus tests/lab/reading/test_formats.py tests/fil
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export JUPYTER_PREFER_ENV_PATH := 1
 
-.PHONY: run test versions lab export site benchmark lock lint sync examples
+.PHONY: setup run test versions lab export site benchmark lock lint sync examples
+
+setup: $(VENV)  ## install the package and every extra into .venv
 
 run: $(VENV)  ## train and probe one crop policy
 	.venv/bin/papermill nbs/run.ipynb -p policy whole

@@ -52,7 +52,7 @@ A sweep uses every core, and resumes if it is stopped. In a fresh clone, this in
 and draws this page from your records into `runs/write-ups/`:
 
 ```console
-make .venv/.installed
+make setup
 source .venv/bin/activate
 papermill nbs/study.ipynb -p study {study}
 papermill nbs/results/{study}.ipynb -p records runs/{study}
