@@ -25,10 +25,6 @@ def execute(notebook: Json) -> list[Json]:
         return papermill.execute_notebook(path, None, cwd=HERE.parent, **quiet).cells
 
 
-def tagged(cell: Json, tag: str) -> bool:
-    return tag in cell["metadata"].get("tags", [])
-
-
 def as_html(figure: Json) -> str:
     """A figure for `figures.js` to draw. Its title moves out into text, which wraps on a phone."""
     title = figure["layout"].pop("title", {})
@@ -49,7 +45,7 @@ def as_markdown(output: Json) -> str:
 
 def page(notebook: Json) -> Json:
     is_slow = "skip_exec" in "".join(notebook["cells"][0]["source"])  # as a tutorial is
-    is_write_up = not is_slow and any(tagged(cell, "parameters") for cell in notebook["cells"])
+    is_write_up = not is_slow and any("parameters" in cell["metadata"].get("tags", []) for cell in notebook["cells"])
     parts, module = [], None
     for cell in execute(notebook) if is_write_up else notebook["cells"]:
         source = "".join(cell["source"])
