@@ -73,7 +73,8 @@ def test_crop_verdicts():
         *("pass", "pass", "whole"),
         *("steps", "fragments", "pass"),
     ]
-    assert board.support["Q2"] > 0.9  # "just short"
+    main = [run for arm in ("all", "whole", "control") for run in records("crop")[arm].values()]
+    assert len({run["environment"]["code"] for run in main}) == 1
 
 
 def test_crop_hypotheses(cut):
@@ -85,7 +86,9 @@ def test_crop_hypotheses(cut):
     accuracy = means.unstack().filter(like="eem.", axis=0)
     harm = accuracy[list(crop_gates.SOURCE_ARMS)].sub(accuracy["control"], axis=0).abs().stack()
     assert list(harm.index[harm > crop_gates.TASK_GAP]) == [("eem.difference", "whole-tied")]
-    assert unclear(cut.gap("eem.difference", "whole-tied"))
+    margin, lost = cut.level("op_margin", "cut-only"), cut.gap("eem.difference", "control", "whole-tied")
+    assert margin.low < crop_gates.MARGIN_KEPT * means["op_margin", "all"] < margin.high
+    assert lost.low < crop_gates.TASK_GAP < lost.high
 
     for arm in ("control", "whole", "knowable"):
         assert (cut.seeds("fragment_lean", "all") > cut.seeds("fragment_lean", arm)).all()
@@ -97,7 +100,7 @@ def test_crop_hypotheses(cut):
     theirs = PUBLISHED["lean"]
     assert long.low < short.mean < long.mean
     assert theirs["all-short"] - theirs["whole-short"] < theirs["all"] - theirs["whole"]
-    assert unclear(cut.gap("fragment_lean", "all-short", "all"))
+    assert cut.level("lean", "all-short").high < 0 < cut.gap("fragment_lean", "all-short", "control-short").low
     assert unclear(cut.gap("fragment_lean", "whole-short", "control-short"))
 
     assert all(unclear(cut.gap("lean", arm, "whole")) for arm in ("whole-tied", "whole-mask", "control"))
@@ -111,7 +114,7 @@ def test_crop_open_questions(cut):
 
     for arm in ("all", "whole"):
         assert cut.level("removed.1", arm).mean > 0.9 and abs(cut.level("others_lost.1", arm).mean) < 0.001
-    assert abs(cut.level("fragments_lost.1", "whole").mean) < 0.01
+    assert abs(cut.level("fragments_lost.1", "whole").mean) < 0.01 and unclear(cut.level("fragments_lost.1", "all"))
 
     fragment, first = (cut.gap(lean, "all-packed", "control-packed") for lean in ("fragment_lean", "lean"))
     assert first.high < 0 < fragment.low and abs(fragment.mean + first.mean) < 0.01
