@@ -351,7 +351,7 @@ def test_workers_and_a_cluster_give_the_same_scores_and_a_small_job_starts_none(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "settings.ini").write_text("[uws-crop]\nworkers = 2\n")
     (tmp_path / "noting_model.py").write_text(
-        "import os, torch\ndef make():\n    open(f'loaded-{os.getpid()}', 'a').write('x')\n"
+        f"import os, torch\ndef make():\n    open({str(tmp_path / 'loaded-')!r} + str(os.getpid()), 'a').write('x')\n"
         "    return torch.nn.Linear(3, 3)"
     )
     config = points.but(model="noting_model:make", steps=40, data="points.csv")
