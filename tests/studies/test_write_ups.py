@@ -140,8 +140,16 @@ def test_long_spans():
     assert list(board.index[board.firm]) == leaning and set(board.verdict[[*leaning, "all-throughout"]]) == {"leans"}
     for arm in leaning:
         assert abs(ours.gap("fragment_lean", arm, "all-opening").mean) < 0.03
-        assert ours.level("peak_lean", arm).mean > 0.85 and ours.level("opening_margin", arm).mean < 0.7
-    assert ours.level("opening_margin", "scaled-opening").mean < 0.01
+        assert ours.level("peak_lean", arm).mean > 0.85
+    assert ours.level("opening_margin", "scaled-opening").high < 0.02
+    assert all(
+        unclear(ours.gap("opening_margin", arm, "knowable-opening")) for arm in ("all-opening", "enough-opening")
+    )
+    assert unclear(ours.gap("fragment_lean", "all-throughout", "control-throughout"))
+    assert board.support["all-throughout"] > 0.9  # "probably"
+    lost, oracle = (ours.level("middle_margin", f"{policy}-throughout") for policy in ("opening", "knowable"))
+    assert lost.high < oracle.low / 4
+    assert ours.gap("fragment_lean", "opening-throughout", "control-throughout").high > crop_gates.BAND
     assert abs(ours.gap("opening_margin", "opening-opening", "knowable-opening").mean) < 0.02
     assert ours.gap("pull_kept", "enough-throughout", "scaled-throughout").low > 0
     assert ours.gap("peak_lean", "opening-opening", "control-opening").mean < 0
@@ -159,6 +167,10 @@ def test_fragments():
     aurocs = fragments.aurocs(records("fragments")).query("lines == 'anchored'").drop(columns="lines")
     by_seed, by_length = (aurocs.groupby(["arm", by]).mean() for by in ("seed", "length"))
     assert estimate(by_seed.agreement["all"]).low > 0.5
+    assert abs(by_seed.share_random["all"].mean() - 0.5) < 0.02 and aurocs.share_random.max() > fragments.TELLS
+    assert fragments.aurocs(records("fragments")).query("arm == 'all' and lines == 'other'").share.mean() < 0.05
+    runs = [run for by_seed in records("fragments").values() for run in by_seed.values()]
+    assert {run["config"]["model"] for run in runs} == {"crop/control-s0.safetensors"}
     assert (by_seed[["loss", "loss_at_mean"]].groupby("arm").mean() < 0.5).all(axis=None)
     assert (by_seed.loc["all"] - by_seed.loc["whole"]).mean().abs().max() < 0.02
     at_mean, share = by_length.loss_at_mean["all"], by_length.share["all"]
@@ -172,7 +184,11 @@ def test_planted():
     assert planted.verdicts(records("planted")).verdict.tolist() == ["met"] * 4
     recovered = planted.cells(records("planted")).groupby(["arm", "sources", "noise"]).recovered
     fewest, most = recovered.min(), recovered.max()
-    assert fewest["model", 24, 0.1] == fewest["model", 10, 0.03] == fewest["feature", 3, 0.1] == 8
+    assert (
+        fewest["model", 16, 0.1] == fewest["model", 24, 0.3] == fewest["model", 10, 0.03] == 8
+    )  # "two or three times"
+    assert fewest["model", 24, 0.5] < 8 and most["model", 96, 2] < 8
+    assert (fewest == 8).groupby(["arm", "noise"]).is_monotonic_increasing.all()  # so the counts are thresholds
     assert fewest["model", 10, 0.1] == most["model", 10, 0.1] == 7
     assert (fewest["feature"] >= fewest["model"]).all()
 
@@ -196,6 +212,9 @@ def test_digits_with_clean_labels():
     early = outcomes().query("arm == 'clean' and measure == 'matched_iid'").pivot_table("value", "seed", "regime")
     triples = (early["filtering"] - early["baseline"]).to_numpy().reshape(10, 3).mean(1)
     assert (triples.round(2) >= 0.67).sum() == 1 and triples.min() < 0
+    noisy = outcomes().query("arm == 'clean' and measure == 'final_ood'").pivot_table("value", "seed", "regime")
+    change = noisy["filtering"] - noisy["baseline"]
+    assert 0.74 - change.mean() > 3 * change.std() / 3**0.5  # too far for three seeds' luck
 
     assert gain("importance sampling", "matched_iid").high < 0 and gain("constraint", "final_iid").high < 0
     assert gain("constraint", "final_iid", "constraint, random basis").low > 0
@@ -212,6 +231,12 @@ def test_digits_with_wrong_labels():
     assert auroc["all-flipped", "same", 10, "agreement"] > 0.95 > 0.8 > auroc["all-flipped", "same", 100, "agreement"]
     assert auroc["flipped", "other", 100, "agreement"] < 0.1
     assert not any(gain(regime, "final_iid", arm="flipped").low > 0 for regime in outcomes().regime.unique())
+    planned = [claim for claim in digits.CLAIMS if claim.arm == "flipped"]
+    assert [claim.measure for claim in planned] == ["final_iid"] * 3 and (
+        "agreement",
+        "source_loss",
+    ) in digits.DETECTORS
+    assert all(digits.difference(outcomes(), claim).high < 0 for claim in planned)
     assert gain("high agreement", "final_ood", arm="flipped").low > 0
     assert gain("high agreement", "final_iid").high < 0 and gain("high agreement", "final_ood").high < 0
 
