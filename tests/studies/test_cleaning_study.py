@@ -1,8 +1,9 @@
 """The cleaning study runs, and its records bear out its write-up."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from commands import ROOT
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -10,9 +11,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from uws_crop.lab.sweeps.study import read_study
 from uws_crop.studies import cleaning
 from uws_crop.studies.cleaning import answers
-from uws_crop.studies.cleaning.gates import by_rule
+from uws_crop.studies.cleaning.gates import by_rule, seconds
 from uws_crop.studies.cleaning.wordnet import WORDNET
-from uws_crop.studies.shared.estimates import estimate, judge
 
 
 @pytest.mark.skipif(not Path(WORDNET).exists(), reason="needs Debian's wordnet-base")
@@ -26,61 +26,90 @@ def test_the_answers_and_the_timing_run_with_a_tiny_model(monkeypatch):
     assert len(cleaning.verdicts({"speed": {0: cleaning.run(answers.Speed(rows=4))}})) == 2
 
 
+@cache
 def committed():
-    records = read_study(cleaning, ROOT / "data/cleaning").records
-    return cleaning.verdicts(records).set_index(["arm", "gate"]), by_rule(records)
+    return read_study(cleaning, ROOT / "data/cleaning").records
 
 
-def test_the_opening_answer_and_the_misses():
-    gates, table = committed()
-    ours = table[table.rule == "ours"]
-    assert ours.dropped[ours.arm.str.endswith("clean")].tolist() == [0] * 9
-    ahead = gates.met.xs("F1 above cleanlab's", level="gate")
-    assert (ahead.sum(), len(ahead)) == (5, 6)
-    patterned = gates.xs("accuracy at least cleanlab's", level="gate")
-    assert (patterned.ours > patterned.bar).tolist() == [True, True]
-    times = gates.ours.xs("share of cleanlab's time", level="gate")
-    assert times.filter(like="images").between(0.29, 0.38).all()
-    assert [times.filter(like=data).mean() for data in ("images", "text")] == pytest.approx([1 / 3, 1 / 4], abs=0.025)
-    swapped = ours[ours.arm == "answers-swapped-20"]
-    assert (swapped.f1 * (swapped.dropped + 0.2) / 2 / 0.2).min() > 0.5  # recall
-    assert gates.predicted[~gates.met].to_dict() == {
-        ("images-clean", "share of cleanlab's time"): True,
-        ("images-uniform-40", "F1 above cleanlab's"): True,
-        ("images-uniform-40", "share of cleanlab's time"): True,
-        ("text-uniform-5", "F1"): False,
-        ("answers-swapped-20", "F1, the goal"): False,
-        ("speed", "times as fast as `score`, two passes"): False,
-    }
-    assert ours.dropped[ours.arm == "images-uniform-40"].max() < 0.4
+def wide(measure):
+    return by_rule(committed()).pivot_table(measure, ["arm", "seed"], "rule")
+
+
+def arms_where(holds):
+    """The arms in which something holds for every seed."""
+    always = holds.groupby("arm").all()
+    return set(always.index[always])
+
+
+def test_clean_pools_and_right_rows():
+    dropped, least = wide("dropped").ours, wide("least_kept")
+    assert dropped.filter(regex="(images|text).*clean").tolist() == [0] * 18
+    assert sorted(dropped["answers-clean"]) == [0, 0, 0.05]
+    assert least.ours.filter(like="rare-uniform").min() > 0.9
+    assert least.cleanlab["text-rare-uniform-20"].max() < 0.5
+    assert least.loc["text-look-alike-30", ["ours", "cleanlab"]].stack().between(0.55, 0.65).all()
+
+
+def test_who_finds_the_wrong_rows():
+    f1, dropped = wide("f1"), wide("dropped").ours
+    ahead = (f1.ours - f1.cleanlab).dropna() > 0
+    assert ahead[~ahead].index.get_level_values("arm").tolist() == ["images-rare-uniform-20"] * 2
+    few, swapped = dropped["text-uniform-5"], dropped["answers-swapped-20"]
+    assert (f1.ours["text-uniform-5"] * (few + 0.05) / 2 / few).mean() == pytest.approx(2 / 3, abs=0.04)  # precision
+    assert (f1.ours["answers-swapped-20"] * (swapped + 0.2) / 2 / 0.2).mean() == pytest.approx(0.8, abs=0.02)  # recall
+
+
+def test_scores_that_are_told_the_count():
+    def told(arm):
+        own = pd.DataFrame(record["result"]["other_f1"] for record in committed()[arm].values()).mean()
+        return own["our score, told"], own["rival score, told"]
+
+    f1 = wide("f1").groupby("arm").mean()
+    assert told("answers-swapped-20") == pytest.approx((0.79, 0.69), abs=0.005)
+    assert told("text-uniform-5")[0] == pytest.approx(f1.ours["text-uniform-5"], abs=0.02)
+    for arm in ("text-uniform-5", "images-uniform-5", "images-uniform-20", "images-uniform-40"):
+        ours, rival = told(arm)
+        assert ours - rival < (f1.ours - f1.cleanlab)[arm] / 2
 
 
 def test_what_training_gains():
-    quality = committed()[1].pivot_table("quality", "arm", "rule")
-    gains = (quality.ours - quality["all rows"]).nlargest(3)
-    assert set(gains.index) == {"images-look-alike-30", "text-look-alike-30", "text-uniform-40"}
-    assert (quality.cleanlab > quality.ours)[["images-uniform-20", "images-uniform-40"]].all()
-    best = quality.idxmax(axis=1)
-    assert best[["images-uniform-5", "text-clean", "text-uniform-5"]].tolist() == ["all rows", *["trimmed loss"] * 2]
-    assert quality.loc[["answers-clean", "answers-swapped-20"]].std(axis=1).max() < 0.01
+    quality = wide("quality")
+    labelled = quality.dropna(subset="cleanlab")
+    gains = (labelled.ours - labelled["all rows"]).groupby("arm").mean().filter(regex="uniform|alike")
+    patterned = ["images-look-alike-30", "text-look-alike-30"]
+    assert gains.min() > 0 and set(gains.nlargest(2).index) == set(patterned)
+    lead = labelled.ours - labelled.cleanlab
+    assert lead.groupby("arm").mean()[patterned].round().tolist() == [4, 9]
+    assert arms_where(lead > 0) == {*patterned, "text-uniform-40", "text-rare-uniform-20"}
+    assert arms_where(lead < 0) == {"text-uniform-20"}
+    assert quality.filter(like="answers", axis=0).groupby("arm").mean().std(axis=1).max() < 0.02
 
 
-def test_which_leads_in_accuracy_are_clear():
-    quality = committed()[1].pivot_table("quality", ["arm", "seed"], "rule")
-    arms = ["images-look-alike-30", "text-uniform-40", "text-look-alike-30"]
-    leads = [judge(estimate((quality.ours - quality.cleanlab)[arm])) for arm in arms]
-    assert leads == ["supported", "supported", "unresolved"]
-    assert judge(estimate((quality.cleanlab - quality.ours)["images-uniform-40"])) == "supported"
+def test_the_misses():
+    gates = cleaning.verdicts(committed()).set_index(["arm", "gate"])
+    assert list(gates.index[~gates.met]) == [
+        ("images-rare-uniform-20", "F1 above cleanlab's"),
+        ("text-clusters-clean", "share of cleanlab's time"),
+        ("text-uniform-5", "F1"),
+        ("text-rare-uniform-20", "F1"),
+        ("answers-swapped-20", "F1, the goal"),
+        ("speed", "times as fast as `score`, two passes"),
+    ]
+    assert gates.ours["text-clusters-clean", "share of cleanlab's time"] > 1
 
 
 def test_the_manual_quotes_the_records():
-    means = committed()[1].pivot_table(["dropped", "f1", "quality"], "arm", "rule")
+    means = by_rule(committed()).pivot_table(["dropped", "f1", "quality"], "arm", "rule")
     page = (ROOT / "docs/cleaning.md").read_text()
     for arm in ("clean", "uniform-20", "look-alike-30"):
         for row in (means.loc[f"{data}-{arm}"] for data in ("images", "text")):
             cells = [f"{row.quality[rule]:.1f} ({row.dropped[rule]:.0%})" for rule in ("cleanlab", "ours")]
             assert f"| {row.quality['all rows']:.1f} | {' | '.join(cells)} |" in page
-    assert f"an F1 of {means.f1.ours['answers-swapped-20']:.2f}" in page
-    gates, noisiest = committed()[0], means.quality.loc["images-uniform-40"]
-    assert f"met {gates.met.sum()} of the study's {len(gates)} targets" in page
-    assert f"{noisiest.cleanlab:.1f} against {noisiest.ours:.1f}" in page
+    f1 = means.f1.ours
+    assert f"an F1 of {f1['answers-swapped-20']:.2f}" in page
+    assert f"F1 was {f1['text-uniform-5']:.2f} with 5%" in page and f"{f1['text-rare-uniform-20']:.2f} with 20%" in page
+    times = pd.DataFrame({arm: seconds(committed(), arm) for arm in committed() if "clusters" not in arm})
+    images, text = (times.filter(like=data).mean(axis=1) for data in ("images", "text"))
+    assert f"{images.ours / images.cleanlab:.2f} of cleanlab's time on the digits" in page
+    assert f"{text.ours / text.cleanlab:.2f} on the texts'" in page
+    assert f"only {times.speed['score'] / times.speed['two passes']:.1f}× as fast" in page
