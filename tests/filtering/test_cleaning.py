@@ -148,6 +148,17 @@ def test_the_verdict_names_classes():
     assert verdict.too_rare == [5] and "too few rows to judge, and perhaps misspelt: `typo`." in str(verdict)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_lone_label_is_named_and_never_suggested(seed):
+    random, true = np.random.default_rng(seed), np.arange(400) % 5
+    x = torch.tensor(random.normal(size=(400, 300)) + random.normal(size=(5, 300))[true] / 4)
+    labels = (true + (np.arange(400) < 40) * random.integers(1, 5, 400)) % 5
+    labels[-1] = 5
+    verdict = find_wrong_rows(*setting(Embedded, x, labels))
+    assert verdict.too_rare == [5] and verdict.wrong.sum() > 20 and 5 not in verdict.suggested[:-1]
+    assert (verdict.suggested != labels)[verdict.wrong].all()
+
+
 def judged(own, planted):
     return judge_rows({"score": own, "planted": planted, "group": np.zeros(1000, int), "trusted": np.zeros(1000, bool)})
 

@@ -160,6 +160,13 @@ def test_nothing_is_dropped_from_clean_rows_or_when_nothing_can_be_told(points, 
     assert hopeless.choice.kept.all() and "cannot be told" in Page(hopeless).text
 
 
+def test_labels_that_are_merged_are_named(points):
+    table = pd.read_csv(points.data)
+    table.loc[[200, 203], "label"] = ["Plain", None]
+    table.to_csv(points.data, index=False)
+    assert "written back as they are: `Plain`." in " ".join(run_filter(points).notes)
+
+
 def test_trusted_rows_overrule_a_majority(points, tmp_path):
     good = pd.read_csv(clusters(tmp_path / "good.csv", 90, wrong=0, seed=1)).rename(columns=str.upper)
     good.to_json(tmp_path / "good.jsonl", orient="records", lines=True)

@@ -184,8 +184,8 @@ def test_rows_with_nothing_to_score_are_counted_and_never_kept(config, tmp_path)
     config = config.but(data=tmp_path / "pairs.jsonl", loss="completion", max_length=4, keep=1)
     result = run_filter(config)
     assert list(result.choice.kept) == [True, False, False, True]
-    assert "2 of 4 rows can be scored. 1 are truncated" in result.notes[0]
-    assert "1 have nothing left to score" in result.notes[0]
+    assert "2 of 4 rows can be scored. Truncated, and scored on what fits: 1." in result.notes[0]
+    assert "after truncation (raise `max_length`): 1." in result.notes[0]
     assert list(pd.read_json(result.path("dropped"), lines=True).reason) == ["cut to nothing", "empty"]
     unasked = run_filter(config.but(keep=None, by=None))  # a row that is too long has nothing against it
     assert list(unasked.choice.kept) == [True, True, False, True] and "too few" in unasked.notes[0]
@@ -314,7 +314,7 @@ def test_columns_are_checked_by_name_or_pattern_and_unlabelled_rows_are_counted(
     config.check_columns(["pixel1", "a[0]", "kind"])
     with pytest.raises(InputError, match="Unknown column 'PIXEL"):
         config.check_columns(["pxl1", "a[0]", "kind"])
-    assert "1 have no label" in count_rows(np.array([WHOLE, UNLABELLED]))
+    assert "With no label, and not kept: 1." in count_rows(np.array([WHOLE, UNLABELLED]))
 
 
 @pytest.mark.parametrize(

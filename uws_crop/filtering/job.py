@@ -32,6 +32,7 @@ from ..lab.errors import InputError
 from ..lab.jobs.files import replacing
 from ..lab.jobs.folder import enter
 from ..lab.notebook.progress import say
+from ..lab.reading.columns import quoted
 from ..subspace.sources.files import locate
 
 # %% ../../nbs/lib/filtering/job.ipynb #807bc327
@@ -76,7 +77,9 @@ def _scored(work: Work, ids: Any, groups: pd.Categorical | None) -> Filtered:
     rows = work.rows[~work.trusted]
     notes = [count_rows(facts["status"][:count])]
     verdict = classes = None
-    say(f"{work.layout} {notes[0]}")
+    if respelt := list(map(readable, facts["respelt"])):
+        notes.append(f"Counted as other spellings of a class, but written back as they are: {quoted(respelt)}.")
+    say(" ".join([str(work.layout), *notes]))
     status = pd.Categorical.from_codes(facts["status"][:count], STATUSES)
     scores = pd.DataFrame({"id": ids, "status": status, "length": facts["lengths"][:count]})
     if "classes" in facts:
@@ -107,13 +110,13 @@ def _write(result: Filtered, numbered: bool) -> None:
     rows, scores, kept = result.rows, result.scores, result.choice.kept
     dropped = scores[~kept].drop(columns=["id", "status", "length", "wrong"], errors="ignore")
     added = {"reason": result.choice.reasons(scores), **dropped}
-    quoted = write_rows(rows, kept, result.path("kept"), numbered)
-    quoted += write_rows(rows, ~kept, result.path("dropped"), numbered, added)
+    formulas = write_rows(rows, kept, result.path("kept"), numbered)
+    formulas += write_rows(rows, ~kept, result.path("dropped"), numbered, added)
     by = f", {result.ranking}," * result.choice.ranked
     say(f"Kept {kept.sum():,} of {len(kept):,} rows{by} in {result.path('kept')}.")
-    if quoted:
+    if formulas:
         exact = outputs(rows, result.path("kept"))[-1].name
-        result.note(f"{quoted:,} cells would be formulas in a spreadsheet, so now start with '. Train on {exact}.")
+        result.note(f"{formulas:,} cells would be formulas in a spreadsheet, so now start with '. Train on {exact}.")
     if lost := (added["reason"] == f"has no {result.choice.by}").sum():
         result.note(f"{lost:,} rows have no {result.choice.by}, as their gradient is zero or NaN. They are not kept.")
 

@@ -10,7 +10,7 @@ import hashlib
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -170,4 +170,6 @@ def labelled_task(config: Filter, layout: Layout, parts: Sequence[Rows], model: 
 
     digest += hashlib.sha256(classes.data).hexdigest()
     loss_fn = read if headless else partial(_loss, batch, classes)
-    return Task(loss_fn, pool, digest, status, lengths, widths, classes, class_names(labels, found))
+    names = class_names(labels, found)
+    respelt = sorted(set(compress(labels[0].named(), np.bincount(labels[0].codes, found[0] >= 0))) - set(names))
+    return Task(loss_fn, pool, digest, status, lengths, widths, classes, names, respelt)

@@ -36,13 +36,13 @@ def count_rows(status: np.ndarray) -> str:
     """How many rows can be scored, and what became of the others."""
     counts = dict(zip(STATUSES, np.bincount(status, minlength=len(STATUSES)), strict=True))
     notes = {
-        "truncated": "are truncated, and scored on what fits",
-        "cut to nothing": "have nothing left to score after truncation (raise `max_length`)",
-        "empty": "are empty or too short to predict anything, and are not kept",
-        "unlabelled": "have no label, and are not kept",
+        "truncated": "Truncated, and scored on what fits",
+        "cut to nothing": "With nothing left to score after truncation (raise `max_length`)",
+        "empty": "Empty or too short to predict anything, and not kept",
+        "unlabelled": "With no label, and not kept",
     }
     lines = [f"{scorable(status).sum():,} of {len(status):,} rows can be scored."]
-    return " ".join(lines + [f"{counts[name]:,} {note}." for name, note in notes.items() if counts[name]])
+    return " ".join(lines + [f"{note}: {counts[name]:,}." for name, note in notes.items() if counts[name]])
 
 # %% ../../nbs/lib/filtering/task.ipynb #bedc1aad
 class Shelf:
@@ -87,6 +87,7 @@ class Task:
     widths: np.ndarray  # tokens that a row takes in a batch
     classes: np.ndarray | None = None
     names: list[str] = field(default_factory=list)  # of the classes
+    respelt: list[str] = field(default_factory=list)  # labels that are other spellings of those names
 
 
 def unmeasured(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -71,7 +71,8 @@ class Survey:
         if not (path.exists() and (self.folder / WORK).exists()):
             arrays = {"status": task.status, "lengths": task.lengths, "classes": task.classes}
             tensors = {name: torch.from_numpy(array) for name, array in arrays.items() if array is not None}
-            write_piece(path, tensors, {"account": account, "names": task.names, "plants": task.pool is not None})
+            note = {"account": account, "names": task.names, "respelt": task.respelt, "plants": task.pool is not None}
+            write_piece(path, tensors, note)
         elif change := changes_in(read_piece(path)[1]["account"], account):
             raise InputError(f"{self.folder} is from another job: {change}. {LEFT_ALONE}")
         return task

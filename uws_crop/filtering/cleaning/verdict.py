@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from scipy.stats import poisson
 
-from .cut import FEW_CLASSES, Cut, above_chance, find_cut, main_cut, share_in_tail
+from .cut import FEW_CLASSES, above_chance, find_cut, main_cut, share_in_tail
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #30ade7f6
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ def _finding(verdict: Verdict) -> Iterator[str]:
         "cannot tell": "Wrong rows cannot be told from hard ones, so nothing is dropped.",
     }[verdict.outcome]
     if verdict.outcome != "found":
-        yield f"A planted error scores worse than one of your rows {verdict.auroc:.0%} of the time."
+        yield f"A planted error scores worse than a row drawn at random {verdict.auroc:.0%} of the time."
     elif np.isfinite(verdict.cut):
         yield f"The cut finds {verdict.planted_found:.0%} of {len(verdict.planted):,} planted errors."
-    if verdict.outcome == "cannot tell":
-        yield "Some rows may still be wrong, so read the worst."
+    if verdict.outcome != "found":
+        yield f"{'A few' if verdict.outcome == 'none found' else 'Some'} rows may still be wrong, so read the worst."
 
 
 def _classes(verdict: Verdict) -> Iterator[str]:
@@ -140,9 +140,15 @@ def _misunderstood(groups: np.ndarray, suspect: np.ndarray, trusted: np.ndarray)
 _FAINT = 0.03  # a share of wrong rows
 
 
-def _sheltered(labels: np.ndarray, cut: Cut) -> np.ndarray:
+def _rare(labels: np.ndarray) -> np.ndarray:
     counts = np.bincount(labels)
-    return np.flatnonzero((counts < counts[counts > 0].mean() / 2) & (cut.wrong_share < _FAINT))
+    return np.flatnonzero((counts > 0) & (counts < counts[counts > 0].mean() / 2))
+
+
+def _likelier(likeliest: np.ndarray, labels: np.ndarray, too_rare: np.ndarray) -> np.ndarray:
+    other = likeliest != labels[:, None]
+    best = (other & ~np.isin(likeliest, too_rare)).argmax(1)
+    return likeliest[np.arange(len(labels)), best]
 
 # %% ../../../nbs/lib/filtering/cleaning/verdict.ipynb #6eff0ed9
 _TOLD_APART = 0.85  # an AUROC at which errors would have shown, had there been any
@@ -155,14 +161,12 @@ def judge_rows(scores: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> V
     cut = main_cut(scores)
     wrong = scores["score"] >= cut.at
     mistaken = np.zeros_like(wrong)
-    likelier, confused = None, {}
+    confused = {}
     handfuls = rare = np.empty(0, int)
-    if "likeliest" in scores:
-        first, second = scores["likeliest"][:, :2].T
-        mistaken = first != groups
-        likelier = np.where(mistaken, first, second)
+    if labelled := "likeliest" in scores:
+        mistaken = scores["likeliest"][:, 0] != groups
         handfuls = np.flatnonzero(np.bincount(groups) <= _HANDFUL)
-        rare = _sheltered(groups, cut)
+        rare = _rare(groups)
         for looks, label, rows in _confusions(scores):
             confused[looks, label] = rows
             wrong[rows] = True
@@ -173,21 +177,22 @@ def judge_rows(scores: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> V
     wrong &= ~trusted
     spared = np.setdiff1d(np.intersect1d(whole, groups[wrong]), handfuls)
     wrong &= ~np.isin(groups, whole)
-    sheltered = np.intersect1d(rare, groups[wrong])
+    sheltered = np.intersect1d(rare, groups[wrong & (cut.wrong_share < _FAINT)])
     wrong &= ~np.isin(groups, sheltered)
+    too_rare = np.intersect1d(handfuls, np.union1d(whole, np.setdiff1d(rare, groups[wrong])))
     clear = cut.auroc >= _TOLD_APART and cut.wrong_share < _SIZEABLE and not len(spared) and not len(sheltered)
     return Verdict(
         outcome="found" if wrong.any() else "none found" if clear else "cannot tell",
         wrong=wrong,
         scores=scores["score"],
         planted=scores["planted"][~np.isnan(scores["planted"])],
-        suggested=None if likelier is None else np.where(wrong, likelier, groups),
+        suggested=np.where(wrong, _likelier(scores["likeliest"], groups, too_rare), groups) if labelled else None,
         cut=cut.at,
         planted_found=cut.found,
         auroc=cut.auroc,
         confusions={pair: int(wrong[rows].sum()) for pair, rows in confused.items() if wrong[rows].any()},
         spared=spared.tolist(),
         sheltered=sheltered.tolist(),
-        too_rare=np.intersect1d(whole, handfuls).tolist(),
+        too_rare=too_rare.tolist(),
         names=names,
     )
