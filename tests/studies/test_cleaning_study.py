@@ -45,6 +45,13 @@ def test_clean_pools_and_right_rows():
     dropped, least = wide("dropped").ours, wide("least_kept")
     assert dropped.filter(regex="(images|text).*clean").tolist() == [0] * 18
     assert sorted(dropped["answers-clean"]) == [0, 0, 0.05]
+    outcomes = {
+        arm: [run["result"]["outcome"] for run in runs.values()] for arm, runs in committed().items() if "clean" in arm
+    }
+    assert sorted(outcomes.pop("answers-clean")) == ["cannot tell", "found", "none found"]
+    assert [arm for arm, own in outcomes.items() for each in own if each != "none found"] == ["text-clusters-clean"] * 2
+    for arm in ("text-look-alike-30", "text-uniform-40"):
+        assert f"{least.ours[arm].min():.0%} to {least.ours[arm].max():.0%}" in (ROOT / "docs/cleaning.md").read_text()
     assert least.ours.filter(like="rare-uniform").min() > 0.9
     assert least.cleanlab["text-rare-uniform-20"].max() < 0.5
     assert least.loc["text-look-alike-30", ["ours", "cleanlab"]].stack().between(0.55, 0.65).all()
@@ -56,7 +63,9 @@ def test_who_finds_the_wrong_rows():
     assert ahead[~ahead].index.get_level_values("arm").tolist() == ["images-rare-uniform-20"] * 2
     few, swapped = dropped["text-uniform-5"], dropped["answers-swapped-20"]
     assert (f1.ours["text-uniform-5"] * (few + 0.05) / 2 / few).mean() == pytest.approx(2 / 3, abs=0.04)  # precision
-    assert (f1.ours["answers-swapped-20"] * (swapped + 0.2) / 2 / 0.2).mean() == pytest.approx(0.8, abs=0.02)  # recall
+    caught = f1.ours["answers-swapped-20"] * (swapped + 0.2) / 2
+    assert (caught / 0.2).agg(["min", "max"]).round(2).tolist() == [0.65, 0.88]
+    assert (caught / swapped).mean() == pytest.approx(0.75, abs=0.02)
 
 
 def test_scores_that_are_told_the_count():
@@ -66,6 +75,7 @@ def test_scores_that_are_told_the_count():
 
     f1 = wide("f1").groupby("arm").mean()
     assert told("answers-swapped-20") == pytest.approx((0.79, 0.69), abs=0.005)
+    assert told("text-look-alike-30")[0] < f1.ours["text-look-alike-30"]
     assert told("text-uniform-5")[0] == pytest.approx(f1.ours["text-uniform-5"], abs=0.02)
     for arm in ("text-uniform-5", "images-uniform-5", "images-uniform-20", "images-uniform-40"):
         ours, rival = told(arm)
@@ -79,7 +89,8 @@ def test_what_training_gains():
     patterned = ["images-look-alike-30", "text-look-alike-30"]
     assert gains.min() > 0 and set(gains.nlargest(2).index) == set(patterned)
     lead = labelled.ours - labelled.cleanlab
-    assert lead.groupby("arm").mean()[patterned].round().tolist() == [4, 9]
+    assert lead.groupby("arm").agg(["min", "max"]).loc[patterned].round().to_numpy().tolist() == [[1, 5], [8, 10]]
+    assert abs(lead.filter(like="uniform").mean()) < 0.5
     assert arms_where(lead > 0) == {*patterned, "text-uniform-40", "text-rare-uniform-20"}
     assert arms_where(lead < 0) == {"text-uniform-20"}
     assert quality.filter(like="answers", axis=0).groupby("arm").mean().std(axis=1).max() < 0.02
@@ -112,4 +123,5 @@ def test_the_manual_quotes_the_records():
     images, text = (times.filter(like=data).mean(axis=1) for data in ("images", "text"))
     assert f"{images.ours / images.cleanlab:.2f} of cleanlab's time on the digits" in page
     assert f"{text.ours / text.cleanlab:.2f} on the texts'" in page
+    assert f"that is {(text.ours + text.embedding) / (text.cleanlab + text.embedding):.2f}" in page
     assert f"only {times.speed['score'] / times.speed['two passes']:.1f}× as fast" in page
