@@ -60,12 +60,10 @@ def test_only_one_crop_verdict_reproduces_firmly():
 
 def test_real_text_is_compared_at_equal_pull():
     level = Measures(survey("text").records, text.arms).level
-    lean, auroc = ({arm: level(measure, arm).mean for arm in text.arms} for measure in ("fragment_lean", "auroc"))
-    assert (
-        f"lean {lean['all-matched']:.2f} if every cut span is pulled, and {lean['whole']:.2f} under `whole`" in README
-    )
+    lean, auroc = ({arm: level(name, arm).mean for arm in text.arms} for name in ("fragment_lean", "fragment_auroc"))
+    assert f"lean {lean['all']:.2f} under `all`, and {lean['whole']:z.2f} under `whole`" in README
     for page in README, LANDING:
-        assert f"AUROC of {auroc['whole']:.2f}, against {auroc['all-matched']:.2f}" in page
+        assert f"AUROC of {auroc['whole']:.2f}, against {auroc['all']:.2f}" in page
 
 
 def test_the_published_effects_of_filtering():

@@ -20,7 +20,9 @@ class Advice(NamedTuple):
 
 SHORT_SPANS = Advice(
     "whole",
-    "In the crop study it removed the shortcut and kept the margin; that was tested only at small scale.",
+    "It removed the shortcut in the crop study and on real text, both at small scale. On real text, `all` at equal "
+    "total pull recognised fragments better, by 0.03 of AUROC, but learnt a slight shortcut and raised the held-out "
+    "loss by 0.08 nats a token.",
 )
 LONG_SPANS = Advice(
     "opening",
