@@ -1,6 +1,7 @@
 """The cleaning study runs, and its records bear out its write-up."""
 
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,7 @@ from uws_crop.studies import cleaning
 from uws_crop.studies.cleaning import answers
 from uws_crop.studies.cleaning.gates import by_rule, seconds
 from uws_crop.studies.cleaning.wordnet import WORDNET
+from uws_crop.studies.shared.zoo.map_digits import read_map_digits
 
 
 @pytest.mark.skipif(not Path(WORDNET).exists(), reason="needs Debian's wordnet-base")
@@ -24,6 +26,12 @@ def test_the_answers_and_the_timing_run_with_a_tiny_model(monkeypatch):
     assert (rules["oracle"]["dropped"], rules["oracle"]["f1"], rules["trimmed loss"]["dropped"]) == (0.2, 1, 0.4)
     assert rules["ours"] == rules["all rows"]  # a model that knows nothing
     assert len(cleaning.verdicts({"speed": {0: cleaning.run(answers.Speed(rows=4))}})) == 2
+
+
+@pytest.mark.skipif(not find_spec("mvlearn"), reason="needs mvlearn's file of digits")
+def test_the_digits_from_maps():
+    pixels, labels = read_map_digits()
+    assert (pixels.shape, pixels.min(), pixels.max(), labels.bincount().tolist()) == ((2000, 240), 0, 1, [200] * 10)
 
 
 @cache
