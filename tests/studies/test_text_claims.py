@@ -41,6 +41,7 @@ def test_the_defaults_and_the_advice_are_the_decision():
         assert inspect.signature(Anchor).parameters[name].default == getattr(text.arms[default], name)
     assert SHORT_SPANS.policy == text.arms[default].policy
     assert f"by {OURS.gap('fragment_auroc', 'all', 'whole').mean:.2f} of AUROC" in SHORT_SPANS.reason
+    assert f"lost {OURS.gap('margin', 'whole', 'all').mean:.2f} of margin" in SHORT_SPANS.reason
     assert f"loss by {OURS.gap('val_loss', 'all', 'whole').mean:.2f} nats" in SHORT_SPANS.reason
 
 
@@ -65,6 +66,7 @@ def test_the_leans():
     assert lean["whole"].low < 0 < lean["all"].low and lean["all"].high < text.BAND
     assert all(lean["whole"].mean < lean[arm].mean < lean["all"].mean for arm in ("half", "packed"))
     assert all(abs(mean("whole_lean", arm) - mean("fragment_lean", arm)) < 0.005 for arm in ("half", "packed"))
+    assert 0.4 < OURS.gap("whole_lean", "all").mean / lean["all"].mean < 0.6 and mean("weight", "all") < 10 / 3
     assert lean["all-light"].low > lean["whole-light"].low > text.BAND
     whole, every, light = (
         sum(RECORDS[arm][0]["result"]["example"]["cosines"][:3]) for arm in ("whole", "all", "all-light")
@@ -85,6 +87,13 @@ def test_the_rankings():
     assert max(topics, key=lambda topic: topics[topic].gap("auroc", "all", "whole").mean) == "computers"
 
 
+def test_the_predictions_that_failed():
+    gates = text.verdicts(RECORDS)
+    missed = gates.verdict[gates.verdict != gates.predicted].to_dict()
+    assert missed == {"T6": "unresolved", "T7": "unresolved", "T11": "unresolved", "T13": "not met"}
+    assert judge(OURS.gap("alone_auroc", "all", "whole")) == judge(OURS.gap("val_loss", "whole")) == "unresolved"
+
+
 def test_suppression():
     assert all(mean(name, arm) < 0.01 for name in ("harm", "fragment_harm") for arm in DEFAULT_WEIGHTS)
     assert all(OURS.level("own_rise", arm).low < 0 for arm in text.arms)
@@ -95,10 +104,15 @@ def test_suppression():
 def test_the_manual():
     crop, training = (" ".join((ROOT / "docs" / page).read_text().split()) for page in ("crop.md", "training.md"))
     for arm in DEFAULT_WEIGHTS:
-        cells = (f"{mean(name, arm):z.2f}" for name in ("fragment_lean", "auroc", "fragment_auroc", "val_loss"))
+        names = "fragment_lean", "margin", "auroc", "fragment_auroc", "val_loss"
+        cells = (f"{mean(name, arm):z.2f}" for name in names)
         assert f"| `{arm}` | {mean('weight', arm):.1f} | {' | '.join(cells)} |" in crop
     earlier = Measures(read_study(text.one_topic, ROOT / "data/text/one-topic").records, text.one_topic.arms).level
     assert f"{earlier('auroc', 'whole').mean:.2f}, against {earlier('auroc', 'all-matched').mean:.2f}" in crop
+    for page in "README.md", "index.qmd":
+        found = f"found {earlier('auroc', 'whole').mean:.2f} against {earlier('auroc', 'all-matched').mean:.2f}"
+        assert found in (ROOT / page).read_text()
+    assert f"keeps {mean('pull', 'whole') / mean('weight', 'whole'):.0%} of the pull" in crop
     assert f"| 128 | {mean('margin', 'whole'):.2f} | {mean('auroc', 'whole'):.2f} |" in training
     assert f"from {mean('whole_lean', 'whole'):.2f} to {mean('whole_lean', 'whole-loose'):.2f}" in training
     assert f"loss by {OURS.gap('val_loss', 'whole-loose', 'whole').mean:.2f} nats" in training

@@ -21,8 +21,8 @@ class Advice(NamedTuple):
 SHORT_SPANS = Advice(
     "whole",
     "It removed the shortcut in the crop study and on real text, both at small scale. On real text, `all` at equal "
-    "total pull recognised fragments better, by 0.03 of AUROC, but learnt a slight shortcut and raised the held-out "
-    "loss by 0.08 nats a token.",
+    "total pull recognised fragments better, by 0.03 of AUROC, but learnt a trace of the shortcut, lost 0.15 of "
+    "margin, and raised the held-out loss by 0.08 nats a token.",
 )
 LONG_SPANS = Advice(
     "opening",
