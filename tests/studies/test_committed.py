@@ -44,8 +44,9 @@ def test_the_two_pictures():
 
 def test_the_crop_figures():
     ours = Measures(survey("crop").records, crop.arms, scalars)
-    pulled, skipped = (ours.level("fragment_lean", arm).mean for arm in ("all", "whole"))
-    assert said(f"is {pulled:.2f} if") and said(f"published {PUBLISHED['fragment_lean']['all']:.2f}, and {skipped:.2f}")
+    pulled, skipped = (ours.level("fragment_lean", arm) for arm in ("all", "whole"))
+    assert said(f"is {pulled:.2f} if all") and said(f"is {skipped:.2f} if only whole")
+    assert said(f"the original study found {PUBLISHED['fragment_lean']['all']:.2f}")
     assert ours.gap("op_margin", "whole", "all").mean > 0 and said("anchors the concept just as well")
 
 
@@ -55,15 +56,21 @@ def test_only_one_crop_verdict_reproduces_firmly():
     assert board.verdict["H3"] == board.published["H3"]
     means = Measures(survey("crop").records, crop.arms, scalars).table.groupby(["measure", "arm"]).value.mean()
     assert [arm for arm in H2_MISSES if not holds(means, arm)] == ["cut-only"]  # so H2 misses for other reasons
-    assert said("Of the six published verdicts, only this one reproduces firmly")
+    assert said("None of the original's finer results reproduces firmly")
 
 
 def test_real_text_is_compared_at_equal_pull():
-    level = Measures(survey("text").records, text.arms).level
-    lean, auroc = ({arm: level(name, arm).mean for arm in text.arms} for name in ("fragment_lean", "fragment_auroc"))
-    assert f"lean {lean['all']:.2f} under `all`, and {lean['whole']:z.2f} under `whole`" in README
-    for page in README, LANDING:
-        assert f"AUROC of {auroc['whole']:.2f}, against {auroc['all']:.2f}" in page
+    ours = Measures(survey("text").records, text.arms)
+    lean, auroc = (
+        {arm: ours.level(name, arm).mean for arm in text.arms} for name in ("fragment_lean", "fragment_auroc")
+    )
+    assert f"{lean['all']:.2f} if cut examples are pulled, and {lean['whole']:z.2f} if they are skipped" in README
+    assert ours.gap("fragment_auroc", "all", "whole").low > 0
+    assert ours.gap("val_loss", "all", "whole").low > 0 and said("skips cut examples predicts text better")
+    assert said(f"AUROC of {auroc['whole']:.2f}, against {auroc['all']:.2f}")
+    assert ours.gap("auroc", "all", "whole").high < text.AUROC_GAP and said("On whole texts it did about as well")
+    earlier = Measures(read_study(text.one_topic, ROOT / "data/text/one-topic").records, text.one_topic.arms)
+    assert said(f"lost {earlier.gap('auroc', 'all-matched', 'whole'):.2f} of AUROC")
 
 
 def test_the_published_effects_of_filtering():
@@ -71,29 +78,45 @@ def test_the_published_effects_of_filtering():
     claims = {claim.measure: claim for claim in digits.CLAIMS if claim.published}
     matched, final = (digits.difference(outcomes, claims[measure]) for measure in ("matched_iid", "final_iid"))
     theirs = claims["matched_iid"].published
-    assert judge(matched, theirs) == "unresolved"
-    assert said(f"by {matched:+.2f} points, so the published gain ({theirs:+.2f}, from three seeds) is unresolved")
+    assert matched.low < 0 < matched.high < theirs
+    assert said(f"We found no gain, and in our settings can rule out one as large as the published {theirs} points")
     assert final.low < claims["final_iid"].published < final.high < 0
     assert said(f"it costs {-final.mean:.1f} points, as published")
     assert judge(digits.difference(outcomes, claims["final_ood"]), claims["final_ood"].published) == "contradicted"
     assert "the published gain on noisy images turns into a loss" in README
 
 
-def test_filtering_helps_only_when_many_labels_are_wrong():
-    clean = digits.outcomes(survey("digits").records).query("arm == 'clean' and measure == 'final_iid'")
+def test_what_dropping_wrong_labels_does_to_accuracy():
+    outcomes = digits.outcomes(survey("digits").records)
+
+    def lead(regime, against, measure):
+        return digits.difference(outcomes, digits.Claim(regime, against, measure, arm="flipped"))
+
+    assert said(f"`agreement` cost {lead('baseline', 'high agreement', 'final_iid'):.1f} points")
+    assert said(f"gained {lead('high agreement', 'baseline', 'final_ood').mean:.1f}, but that finding is post hoc")
+    assert lead("low source loss", "high agreement", "final_iid").low > 0 and said("by it trains a better model")
+    clean = outcomes.query("arm == 'clean' and measure == 'final_iid'")
     accuracy = clean.pivot_table("value", "seed", "regime")
     assert not any(estimate(accuracy[regime] - accuracy["baseline"]).low > 0 for regime in accuracy)
     quality = by_rule(survey("cleaning").records).pivot_table("quality", "arm", "rule")
     gains = (quality["ours"] - quality["all rows"]).filter(regex="(images|text).*-[34]0")
     assert len(gains) == 4 and (gains > 1).all()
-    assert said("dropping them helps when there are many. It did not help on clean data")
+    assert said("Dropping wrong labels helps when there are many") and said("If your data is clean, train on all of it")
+    before, after = quality.loc["text-uniform-40", ["all rows", "ours"]]
+    assert said(f"accuracy rose from {before:.1f}% to {after:.1f}%")
+    ahead = quality["ours"] - quality["cleanlab"]
+    assert ahead.filter(like="uniform").abs().max() < 2 < ahead.filter(like="look-alike").min()
 
 
 def test_the_figures_for_flipped_labels():
     records = survey("digits").records
     auroc = digits.detection(records).pivot_table("auroc", ["arm", "start", "score"], "step")
-    share, agreement = (auroc.loc[("flipped", "same", score), 10] for score in ("share", "agreement"))
+    early = digits.detection(records).query("arm == 'flipped' and start == 'same' and step == 10")
+    share, agreement, loss = (
+        estimate(early.auroc[early.score == name]) for name in ("share", "agreement", "source_loss")
+    )
     assert said(f"AUROC of {share:.2f}, and `agreement` {agreement:.2f}")
+    assert loss.low > agreement.high and said(f"does better still, at {loss.mean:.3f}")
     rows = [("flipped", "same", score) for score in ("share", "agreement", "loss", "source_loss")]
     for row in [*rows, ("all-flipped", "same", "agreement"), ("flipped", "other", "agreement")]:
         cells = " | ".join(f"{value:.3f}" for value in auroc.loc[row, [0, 10, 100, 300]])
@@ -106,7 +129,7 @@ def test_no_score_meets_the_goal_or_saves_time_in_any_of_ten_settings(score, riv
     tables = [find_study(name).verdicts(survey(name).records) for name in ("language", "vision", "shift", "diverse")]
     found = [verdict for table in tables for verdict in table.verdict[table.claim == f"{score} beats {rival}"]]
     assert len(found) == 10 and "supported" not in found
-    assert said("Neither score did, in any of [ten settings]") and said("it did not save time")
+    assert said("Neither score did, in any of [ten settings]") and said("neither saved time")
 
 
 def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
@@ -115,7 +138,7 @@ def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
     assert [name for name, fate in by_share.items() if not fate.startswith("killed")] == ["confidence"]
     assert len(by_share) == 6 and by_agreement["proxy"] == "kept"
     real, noise = (scoreboard.lookup(records)(f"confidence.{name}").mean() for name in ("passes", "noise_passes"))
-    assert noise >= real and said("The sixth passes a test that noise passes too")
+    assert noise >= real and "The sixth passes, but so does pure noise" in README
 
 
 def test_the_cleaning_figures():
@@ -123,10 +146,11 @@ def test_the_cleaning_figures():
     table = by_rule(records)
     f1, ours = table.pivot_table("f1", "arm", "rule"), table[table.rule == "ours"].set_index("arm")
     uniform = f1.filter(like="uniform", axis=0)
-    assert not ours.dropped.filter(regex="(images|text).*clean").any()
+    clean = ours.dropped.filter(regex="(images|text).*clean")
+    assert not clean.any() and said(f"dropped nothing from {len(clean)} sets of clean labels")
     assert sorted(ours.dropped["answers-clean"]) == [0, 0, 0.05]
     assert (uniform.ours > uniform.cleanlab).sum() == len(uniform) - 1 == 7
     assert f"F1 of {uniform.ours.min():.2f} to {uniform.ours.max():.2f}, above cleanlab's in seven of" in README
-    assert f"swapped answers with {f1.ours['answers-swapped-20']:.2f}" in README
+    assert f"other questions with an F1 of {f1.ours['answers-swapped-20']:.2f}" in README
     speed = cleaning.verdicts(records).set_index("gate").ours["times as fast as `score`, two passes"]
     assert f"Scoring an answer is {speed:.1f}× as fast" in README
