@@ -70,7 +70,7 @@ def test_real_text_is_compared_at_equal_pull():
     assert said(f"AUROC of {auroc['whole']:.2f}, against {auroc['all']:.2f}")
     assert ours.gap("auroc", "all", "whole").high < text.AUROC_GAP and said("On whole texts it did about as well")
     earlier = Measures(read_study(text.one_topic, ROOT / "data/text/one-topic").records, text.one_topic.arms)
-    assert said(f"lost {earlier.gap('auroc', 'all-matched', 'whole'):.2f} of AUROC")
+    assert said(f"a gap of {earlier.gap('auroc', 'all-matched', 'whole'):.2f}")
 
 
 def test_the_published_effects_of_filtering():
