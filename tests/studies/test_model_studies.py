@@ -165,6 +165,6 @@ def test_a_lead_is_paired_by_seed_and_signed(sign, verdict):
 
 def test_diverse_sources_get_half_the_images_or_half_the_digits():
     images, draws = split_digits(0)[0], torch.Generator().manual_seed(0)
-    alike, apart = (diverse._half(images, same_task, draws).labels for same_task in (True, False))
+    alike, apart = (diverse.half(images, same_task, draws).labels for same_task in (True, False))
     assert len(alike) == 300 and len(alike.unique()) == 10
     assert len(apart.unique()) == 5 and len(apart) == torch.isin(images.labels, apart).sum()
