@@ -11,8 +11,7 @@ from uws_crop.lab.sweeps.study import find_study, read_study
 from uws_crop.studies import crop, long_spans, orphans, shift, text
 from uws_crop.studies.crop import gates as crop_gates
 from uws_crop.studies.digits import gates as digits
-from uws_crop.studies.proposals import scoreboard
-from uws_crop.studies.proposals.criteria import Criterion, Limit
+from uws_crop.studies.proposals import plan
 from uws_crop.studies.shared.tidying import Measures
 from uws_crop.studies.shared.trials.claims import all_but
 
@@ -89,8 +88,9 @@ def test_orphans(monkeypatch, field):
     refused("orphans", "typo")
 
 
-def test_proposals(monkeypatch):
-    monkeypatch.setattr(scoreboard, "CRITERIA", [Criterion("gate", (Limit("typo", "", "below", 0),))])
+@pytest.mark.parametrize("field", ["measure", "rival"])
+def test_proposals(monkeypatch, field):
+    monkeypatch.setattr(plan, "PRIMARY", [plan.PRIMARY[0]._replace(**{field: "typo"})])
     refused("proposals", "typo")
 
 

@@ -14,13 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from score_oracle import any_basis, assert_exact, by_loop, classify, singles
-from sklearn.linear_model import Ridge
+from sklearn.metrics.pairwise import rbf_kernel
 from torch import nn
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import Basis, fit_basis
 from uws_crop.subspace.cost import count_flops
-from uws_crop.subspace.proposals.amortised import Amortised, activations
+from uws_crop.subspace.proposals.amortised import Amortised, features
 from uws_crop.subspace.proposals.gate import Gate
 from uws_crop.subspace.proposals.proxy import score_by_proxy, transfer
 from uws_crop.subspace.proposals.ranks import compare_rankings
@@ -69,40 +69,85 @@ def test_rankings_are_compared_as_by_scipy_and_a_sort(pairs):
     assert list(compare_rankings(*zip(*pairs, strict=True)).values()) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("kind", ["model", "feature"])
-def test_the_gate_follows_a_model_as_it_trains(model, kind):
-    basis, optimiser = any_basis(model, kind), torch.optim.SGD(model.parameters(), 0.1)
-    model[0].bias.requires_grad_(False)
-    gate = Gate(model, basis, classify, ["3", "5"], by="agreement", keep=0.4)
+@pytest.mark.parametrize("kind, by, column", [("model", "share", 2), ("feature", "agreement", 3)])
+def test_a_gated_run_is_a_plain_one_on_the_best_examples(model, kind, by, column):
+    basis = any_basis(model.eval(), kind)
+    model[5].weight.requires_grad_(False)
+    twin = copy.deepcopy(model)
+    optimiser = torch.optim.SGD([*model.parameters(), *twin.parameters()], 0.1)
+    gate = Gate(model, basis, classify, ["3", "5"], by, keep=0.4)
     for _ in range(3):
-        expected = by_loop(model, late(basis, "3", "5"), singles(batch := examples()), classify)
-        assert_exact(gate.scores(batch), expected)
-        rows = gate(batch)
-        assert list(rows) == list(np.argsort(-expected[:, 3])[:4])
-        classify(model, [part[rows] for part in batch]).mean().backward()
-        optimiser.step()
-    assert model.training and [p.requires_grad for p in model.parameters()] == [True, False, True, True, True, True]
+        expected = by_loop(twin, late(basis, "3", "5"), singles(batch := examples()), classify)
+        rows = np.argsort(-expected[:, column])[:4]
+        classify(twin, [part[rows] for part in batch]).mean().backward()
+        kept = gate.backward(iter(singles(batch)))
+        assert list(kept.index) == list(rows)
+        assert_exact(kept, expected[rows])
+        optimiser.step()  # and no `zero_grad`, so the gate must add to what is there
+        torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
+    assert model[5].weight.grad is None and not model[5].weight.requires_grad
 
 
-def test_the_gate_goes_back_no_further_than_it_must(model):
-    gate, batch = Gate(model, any_basis(model, "feature", rank=1), classify, "5"), examples(100)
-    gate(batch), gate(batch)
-    measuring = 2 * 100 * (8 * 4 + 8 + 4 + 1)  # the last layer's gradient along the mean's direction, u and v
-    assert count_flops(lambda: gate(batch)) == count_flops(lambda: classify(model, batch)) + measuring
+@pytest.mark.filterwarnings("ignore:The model.s hidden units")
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_language_model_is_scored_and_trained_under_the_same_dropout(checkpointed):
+    model, batch = gpt2()
+    gate, twin = Gate(model, any_basis(model), next_token, "transformer.h.1", keep=0.5), copy.deepcopy(model)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.manual_seed(1)
+    kept = gate.backward(singles(batch))
+    torch.manual_seed(1)
+    losses = torch.cat([next_token(twin, example) for example in singles(batch)])[list(kept.index)]
+    late_block = list(twin.transformer.h[1].parameters())
+    gradients = (torch.autograd.grad(loss, late_block, retain_graph=True) for loss in losses)
+    np.testing.assert_allclose(kept.grad_norm, [nn.utils.get_total_norm(each) for each in gradients])
+    losses.mean().backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+    assert model.training
+
+
+def test_the_gate_goes_forward_once_and_all_the_way_back_only_for_those_it_keeps(model):
+    gate, batch = Gate(model, any_basis(model, "feature", rank=1), classify, "5"), singles(examples(100))
+    first, middle, last = 2 * 6 * 8, 2 * 8 * 8, 2 * 8 * 4  # each layer's product
+    scoring = last + 2 * (8 * 4 + 8 * 4 + 4)  # the last layer's gradient; along the mean's direction, v and u
+    backward = first + 2 * middle + 2 * last  # the inputs need no gradient
+    assert count_flops(lambda: gate.backward(batch)) == 100 * (first + middle + last + scoring) + 60 * backward
+
+
+def test_the_gate_names_what_is_wrong(model):
+    gate = Gate(model, any_basis(model), classify, "5")
+    for wrong in [], [examples()]:
+        with pytest.raises(InputError, match="one example each"):
+            gate.backward(wrong)
+    with pytest.raises(InputError, match="no gradient"), torch.no_grad():
+        gate.backward(singles(examples()))
     for layers in "9", "!*":
         with pytest.raises(InputError, match="`layers`"):
             Gate(model, any_basis(model), classify, layers)
 
 
-@pytest.mark.filterwarnings("ignore:The model.s hidden units")
-def test_a_language_model_goes_through_the_gate_and_the_amortised_scorer():
+def test_the_error_at_the_logits_is_the_prediction_less_the_label(model):
+    inputs, labels = examples()
+    found = features(model, "5", (inputs, labels), classify)
+    assert model.training and all(p.grad is None for p in model.parameters())
+    logits = model.eval()(inputs).detach()
+    error = logits.softmax(1) - nn.functional.one_hot(labels, 4)
+    length = error.norm(dim=1, keepdim=True)
+    np.testing.assert_allclose(found, torch.cat([logits, error / length, length.log()], 1))
+    model[1] = nn.ReLU(inplace=True)
+    np.testing.assert_allclose(features(model, "0", (inputs, labels), classify)[:, :8], model[0](inputs).detach())
+
+
+def test_a_language_models_features_are_means_over_its_tokens():
     model, batch = gpt2()
-    basis = any_basis(model)
-    expected = by_loop(model, late(basis, "transformer.h.1"), singles(batch), next_token)
-    assert_exact(Gate(model, basis, next_token, "transformer.h.1").scores(batch), expected)
-    found = activations(model, "transformer.h.0", batch, next_token)
-    hidden = model.eval()(**batch, output_hidden_states=True).hidden_states[1]
-    np.testing.assert_allclose(found, hidden.mean(1).detach(), atol=1e-7)
+    found = features(model, "transformer.h.0", batch, next_token)
+    output = model.eval()(**batch, output_hidden_states=True)
+    loss = nn.functional.cross_entropy(output.logits[:, :-1].mT, batch["input_ids"][:, 1:], reduction="sum")
+    [error] = torch.autograd.grad(loss, output.hidden_states[1])
+    np.testing.assert_allclose(found[:, :8], output.hidden_states[1].mean(1).detach(), atol=1e-7)
+    np.testing.assert_allclose(found[:, 8:16] * np.exp(found[:, 16:]), error.mean(1), atol=1e-7)
 
 
 def test_a_proxy_is_scored_in_the_span_of_its_own_sources(model):
@@ -122,22 +167,28 @@ def test_transfer_pairs_a_sample_by_its_index():
         transfer(target, proxy)
 
 
-def test_the_amortised_scorer_is_the_best_ridge_fit_to_the_exact_ranks(model):
+@pytest.mark.parametrize("error", [False, True])
+def test_the_amortised_scorer_is_the_best_kernel_ridge_fit_to_the_exact_ranks(model, error):
     basis, labelled, fresh = any_basis(model), examples(16), examples()
-    amortised = Amortised(model, basis, classify, "4")
+    amortised = Amortised(model, basis, classify, "4", error=error)
     amortised.refresh(iter([labelled]))
-    found = amortised.scores(fresh).share
-    assert model.training
-    ranks = stats.rankdata(by_loop(model, basis, singles(labelled), classify)[:, 2]) / 16
-    seen, new = (model.eval()[:5](batch[0]).detach().numpy() for batch in (labelled, fresh))
+    ranks = stats.rankdata(by_loop(model, basis, singles(labelled), classify)[:, 0]) / 16
+    seen, new = (features(model, "4", batch, classify, error) for batch in (labelled, fresh))
     seen, new = ((each - seen.mean(0)) / seen.std(0) for each in (seen, new))
 
-    def held_out_error(alpha):
-        fits = (Ridge(alpha).fit(np.delete(seen, i, 0), np.delete(ranks, i)) for i in range(16))
-        return sum((fit.predict(seen)[i] - ranks[i]) ** 2 for i, fit in enumerate(fits))
+    def predicted(alpha, known, values, at):
+        """The last unknown is the intercept, which is not penalised."""
+        ones = np.ones((len(known), 1))
+        system = np.block([[rbf_kernel(known) + alpha * np.eye(len(known)), ones], [ones.T, 0]])
+        *weights, intercept = np.linalg.solve(system, [*values, 0])
+        return rbf_kernel(at, known) @ weights + intercept
 
-    best = Ridge(min(np.logspace(-2, 5, 8), key=held_out_error)).fit(seen, ranks)
-    np.testing.assert_allclose(found, best.predict(new), atol=1e-5)
+    def held_out_error(alpha):
+        guesses = (predicted(alpha, np.delete(seen, i, 0), np.delete(ranks, i), seen)[i] for i in range(16))
+        return np.square(list(guesses) - ranks).sum()
+
+    best = min(np.logspace(-3, 5, 9), key=held_out_error)
+    np.testing.assert_allclose(amortised.scores(fresh).loss, predicted(best, seen, ranks, new), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +205,7 @@ def test_it_is_refreshed_on_time_with_its_share_of_the_batches(model, monkeypatc
 
 def test_the_amortised_scorer_stops_early_and_names_what_is_wrong(model):
     basis, batch = any_basis(model), examples()
-    assert count_flops(lambda: activations(model, "0", batch, classify)) == 2 * 10 * 6 * 8
+    assert count_flops(lambda: features(model, "0", batch, classify, error=False)) == 2 * 10 * 6 * 8
     model[0].unused = nn.Tanh()
     mistakes = {
         "Unknown layer": lambda: Amortised(model, basis, classify, "9").refresh([batch]),

@@ -6,10 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from score_oracle import classify, singles
 
 from uws_crop.lab.errors import InputError
 from uws_crop.subspace import Basis, fit_basis
-from uws_crop.subspace.proposals.confidence import confident_basis, direction_confidence
+from uws_crop.subspace.proposals.confidence import confident_basis, direction_confidence, score_with_confidence
 from uws_crop.subspace.proposals.sser import spectral_penalty
 
 
@@ -28,6 +29,9 @@ def test_angles_and_bounds_are_those_of_refitting_and_scipys_bootstrap(centred):
     np.testing.assert_allclose(table.angle, angles.mean(0), 1e-6)
     np.testing.assert_allclose(table.bound, bounds, 0.06)
     assert list(table.passes) == list(bounds <= 15) and table.passes.nunique() == 2
+    for row in table.itertuples():
+        lost = (1 - np.cos(np.radians(row.bound)) ** 2) / (1 - np.cos(np.radians(row.null_bound)) ** 2)
+        assert row.weight == pytest.approx(max(0, 1 - lost) * row.passes)
 
 
 def test_noise_passes_the_gate_but_seldom_beats_the_null():
@@ -51,6 +55,31 @@ def test_the_confident_basis_is_the_planted_one_and_can_be_saved(tmp_path):
     basis = Basis.load(tmp_path / "basis")
     assert basis.ranks == {"w": (2,)} and basis.left_out == {"noise": "no confident direction"}
     assert all(basis.project({"w": row})["w"].norm() > 0.99 * row.norm() for row in planted)
+
+
+def test_the_weighted_share_is_that_of_a_loop_over_examples_and_directions():
+    torch.manual_seed(0)
+    model, batch = torch.nn.Linear(6, 5).double(), (torch.randn(7, 6).double(), torch.randint(5, (7,)))
+    sources = [{name: w + torch.randn_like(w) / 20 for name, w in model.state_dict().items()} for _ in range(5)]
+    basis, table = fit_basis(sources, 2), direction_confidence(sources, 2).assign(weight=[0.9, 0.2, 0, 0.5])
+    expected = []
+    for example in singles(batch):
+        model.zero_grad()
+        classify(model, example).backward()
+        g = {name: parameter.grad.flatten() for name, parameter in model.named_parameters()}
+        terms = (r.weight * (basis.factors[r.name][0][r.direction - 1] @ g[r.name]) ** 2 for r in table.itertuples())
+        expected.append(sum(terms) / sum(each @ each for each in g.values()))
+    found = score_with_confidence(model, basis, [batch], classify, table[::-1])
+    np.testing.assert_allclose(found.share_weighted, expected)
+    plain = score_with_confidence(model, basis, [batch], classify, table.assign(weight=1.0))
+    np.testing.assert_allclose(plain.share_weighted, found.share)
+    for wrong, cause in (
+        (table.assign(weight=0), "not all 0"),
+        (table.assign(weight=-1), "0 to 1"),
+        (table[1:], "not of"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            score_with_confidence(model, basis, [batch], classify, wrong)
 
 
 def test_a_direction_that_one_source_alone_has_is_lost_with_it():

@@ -6,8 +6,8 @@
 __all__ = ['Gate']
 
 # %% ../../../nbs/lib/subspace/proposals/gate.ipynb #b4b70594
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,20 +25,31 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% ../../../nbs/lib/subspace/proposals/gate.ipynb #571d2922
-class _LossScorer(Scorer):
-    """Scores single losses in place of batches, and leaves their graphs whole."""
+class _GradientScorer(Scorer):
+    """In place of batches, it takes each example's loss and its gradients."""
 
     def __init__(self, model: nn.Module, basis: Basis, loss_fn: LossFn):
         super().__init__(model, basis, loss_fn)
-        self._gradients = self._from_graph  # type: ignore[assignment]
+        self._gradients = self._hand_over  # type: ignore[assignment]
 
-    def _from_graph(self, loss: Tensor, measure: Measure) -> Tensor:
+    def _hand_over(self, example: tuple[Tensor, Sequence[Tensor | None]], measure: Measure) -> Tensor:
+        loss, gradients = example
         with torch.autocast(loss.device.type, enabled=False):
-            found = torch.autograd.grad(loss, list(self.parameters.values()), retain_graph=True, allow_unused=True)
-            for name, gradient in zip(self.parameters, found, strict=True):
+            for name, gradient in zip(self.parameters, gradients, strict=True):
                 if gradient is not None:
                     measure(name, slice(None), Dense(gradient.to_dense().to(working_dtype(gradient))[None]))
         return loss.detach()
+
+
+@contextmanager
+def _thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """A frozen weight has a score too, but must gather no gradient."""
+    with ExitStack() as undo:
+        for frozen in (parameter for parameter in parameters if not parameter.requires_grad):
+            undo.callback(frozen.requires_grad_, False)
+            undo.callback(setattr, frozen, "grad", frozen.grad)
+            frozen.requires_grad_(True).grad = None
+        yield
 
 # %% ../../../nbs/lib/subspace/proposals/gate.ipynb #c8639e72
 class Gate:
@@ -56,7 +67,7 @@ class Gate:
         by: str = "share",
         keep: float = 0.6,
     ):
-        self._scorer = _LossScorer(model, basis.only(layers), loss_fn)
+        self._scorer = _GradientScorer(model, basis.only(layers), loss_fn)
         self.loss_fn = loss_fn
         self.by = by
         self.keep = keep
@@ -68,16 +79,15 @@ class Gate:
         so its score and its gradient see the same dropout. The table is indexed by position in `examples`.
         """
         check_batches(examples)
-        with ExitStack() as undo:
-            for parameter in self._scorer.parameters.values():  # a frozen weight has a score too
-                undo.callback(parameter.requires_grad_, parameter.requires_grad)
-                parameter.requires_grad_(True)
+        late = list(self._scorer.parameters.values())
+        with _thawed(late):
             losses = [example_losses(self._scorer.model, self.loss_fn, example) for example in examples]
-        if {len(loss) for loss in losses} != {1}:
-            raise InputError("Give the gate one or more batches of one example each, such as `tokens.split(1)`.")
-        if not all(loss.requires_grad for loss in losses):
-            raise InputError("The losses have no gradient. Call the gate, and the model, without `no_grad`.")
-        scores = self._scorer(losses)
-        kept = select(scores, self.by, self.keep)
-        torch.cat([losses[position] for position in kept]).mean().backward()
+            if {len(loss) for loss in losses} != {1}:
+                raise InputError("Give the gate one or more batches of one example each, such as `tokens.split(1)`.")
+            if not all(loss.requires_grad for loss in losses):
+                raise InputError("The losses have no gradient. Call the gate, and the model, without `no_grad`.")
+            gradients = [torch.autograd.grad(loss, late, retain_graph=True, allow_unused=True) for loss in losses]
+            scores = self._scorer(zip(losses, gradients, strict=True))
+            kept = select(scores, self.by, self.keep)
+            torch.cat([losses[position] for position in kept]).mean().backward()
         return scores.loc[kept]
