@@ -1,6 +1,7 @@
 """The proposals study at toy size, and its verdicts on made-up records."""
 
 import math
+from collections import defaultdict
 from itertools import product
 
 import pytest
@@ -24,7 +25,7 @@ def test_a_toy_run_measures_every_claim_and_judges_none():
     assert values.complete and all(math.isfinite(claim.effect(values).mean) for claim in plan.PRIMARY + plan.CRITERIA)
     assert set(study.verdicts(records).verdict) == {"unresolved"}
     sweep = plan.sweep(records).set_index(["strength", "target", "penalty"])
-    assert sweep["rank"][0, "change", 3] < sweep["rank"][0, "change", 0] == 0 == sweep.accuracy[0, "weights", 0]
+    assert sweep.change[0, "change", 3] < sweep.change[0, "change", 0] == 0 == sweep.accuracy[0, "weights", 0]
     following = records["rankings"][1000]["result"]["following"]
     rho = [row["rho"] for row in following if (row["scorer"], row["by"]) == ("stale", "share")]
     assert rho[::3] == pytest.approx([1, 1])
@@ -38,7 +39,7 @@ def test_a_toy_run_measures_every_claim_and_judges_none():
 def test_each_baseline_keeps_what_its_name_says(monkeypatch):
     config, rules = study.arms["rankings"].but(**TOY["rankings"]), {}
     family = rankings._Family(config, 8, 2)
-    monkeypatch.setattr(rankings, "selections", lambda trial, start, order, own, prefix: rules.update(own) or {})
+    monkeypatch.setattr(rankings, "selections", lambda *given: rules.update(given[3]) or defaultdict(float))
     rankings._selection(family, family)
     for name, weight in family.mean.named_parameters():
         assert weight.allclose(sum(source.get_parameter(name) for source in family.sources) / 3, atol=1e-6)
@@ -59,7 +60,8 @@ def test_a_rule_is_judged_at_its_better_fraction_paired_by_seed():
         levels |= {"source loss@0.8": 5, "trimmed loss@0.6": 3 + (-1) ** seed}
         return {"result": {"measures": {f"accuracy.{name}": 10 * seed + level for name, level in levels.items()}}}
 
-    board = study.verdicts({"rankings": {seed: record(seed) for seed in range(4)}}).query("proposal == 'SDEF'")
+    board = study.verdicts({"rankings": {seed: record(seed) for seed in range(4)}})
+    board = board[board.claim.str.contains("all data|trimmed|source")]
     assert list(board.verdict) == ["met", "unresolved", "not met", "not run"]
     assert list(board.measured.str[:5])[:3] == ["+3.00", "+0.00", "−2.00"]
 
@@ -67,9 +69,10 @@ def test_a_rule_is_judged_at_its_better_fraction_paired_by_seed():
 def test_ssers_criterion_takes_the_most_accurate_run_that_reaches_the_rank():
     runs = [(0, -9, 9), (1, 1, 5), (2, 0, -0.2), (3, -2, -2)]
     sweep = [
-        {"strength": strength, "target": "change", "penalty": penalty, "rank": rank + 10 * strength, "accuracy": gain}
+        {"strength": strength, "target": "change", "penalty": penalty, "accuracy": gain}
+        | {"change": rank + 10 * strength, "weights": 1}
         for strength, (penalty, rank, gain) in product([0, 0.3], runs)
     ]
-    board = plan.criteria({"spectra": {0: {"result": {"measures": {}, "sweep": sweep}}}}).set_index("proposal")
-    assert board.measured["SSER, strength 0"].startswith("−0.20") and board.passes["SSER, strength 0"]
-    assert not board.passes["SSER, strength 0.3"]
+    board = plan.criteria({"spectra": {0: {"result": {"measures": {}, "sweep": sweep}}}})
+    [passed] = board[board.passes].itertuples()
+    assert passed.proposal == "SSER, strength 0" and "change" in passed.needs and passed.measured.startswith("−0.20")

@@ -42,8 +42,10 @@ def measure_confidence(config: Confidence) -> dict[str, Any]:
 
     basis, fitting = timed(fit_basis, sources, config.rank, "model", None, config.layers)
     table, weighing = timed(direction_confidence, sources, config.rank, None, config.layers)
-    scores = score_with_confidence(student, basis, [trial.pool], losses, table)
-    others = {"confident": confident_basis(basis, table), "random basis": basis.randomised(config.seed)}
+    confident = table.passes & table.beats_noise
+    weights = table if confident.any() else table.assign(passes=True, beats_noise=True, weight=1.0)
+    scores = score_with_confidence(student, basis, [trial.pool], losses, weights)
+    others = {"confident": confident_basis(basis, weights), "random basis": basis.randomised(config.seed)}
     others["half rank"] = fit_basis(sources, max(1, config.rank // 2), layers=config.layers)
     rules = {"plain": scores.share, "weighted": scores.share_weighted}
     rules |= {name: score(student, other, [trial.pool], losses).share for name, other in others.items()}
@@ -52,6 +54,8 @@ def measure_confidence(config: Confidence) -> dict[str, Any]:
         **selections(trial, start, config.seed, rules, "confidence.accuracy"),
         **{f"confidence.auroc.{name}": roc_auc_score(~trial.wrong, values) for name, values in rules.items()},
         "confidence.accuracy.all data": trial.test(trial.trained(start, trial.pool, config.seed, config.steps)),
+        "confidence.fell_back": float(not confident.any()),
+        "confidence.weighted": float((table.weight > 0).mean()),
         "confidence.passes": float(table.passes.mean()),
         "confidence.noise_passes": float(direction_confidence(noise, config.rank, None, config.layers).passes.mean()),
         "confidence.cost": weighing / fitting,

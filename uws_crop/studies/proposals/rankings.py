@@ -8,6 +8,7 @@ __all__ = ['Rankings', 'measure_rankings']
 # %% ../../../nbs/lib/studies/proposals/rankings.ipynb #4685bdcc
 import copy
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -15,7 +16,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from .plan import SCORES, selections
+from .plan import FRACTIONS, SCORES, selections
 from ..shared.recording import timed
 from ..shared.trials.training import FlippedLabels, Learner, Training, in_batches
 from ..shared.zoo.digits import split_digits
@@ -50,8 +51,8 @@ class _Family(FlippedLabels[Rankings]):
 
     def __init__(self, config: Rankings, width: int, depth: int):
         draws = torch.Generator().manual_seed(config.seed)
-        theirs, self.clean, test = split_digits(config.seed)
-        super().__init__(config, self.clean, test, config.flips, draws)
+        theirs, self.clean, self.unseen = split_digits(config.seed)
+        super().__init__(config, self.clean, self.unseen, config.flips, draws)
         self.lottery = torch.rand(len(self.junk), generator=draws)
         *orders, self.order, start = torch.randint(2**31, [config.sources + 2], generator=draws).tolist()
         self.start = PatchTransformer(width, depth, start + width)
@@ -82,18 +83,25 @@ def _selection(family: _Family, proxy: _Family) -> dict[str, float]:
         "proxy": timed(score, proxy.student, proxy.basis, batches, losses),
     }
     loss, source_loss, loss_gap, gaps, exact, by_proxy = (found for found, _ in passes.values())
+    late = score(student, family.basis.only([f"blocks.{config.depth - 1}", "head"]), batches, losses)
     place = pd.Series(loss).groupby(family.pool.labels.numpy()).rank(pct=True)  # in its class
-    rules = {"random": family.lottery, "low loss": -loss, "trimmed loss": -(place - 0.5).abs(), "share": exact.share}
-    rules |= {"source loss": -source_loss, "loss gap": -loss_gap, "sdef": -gaps.delta_h}
+    rules = {"random": family.lottery, "low loss": -loss, "trimmed loss": -(place - 0.5).abs()}
+    rules |= {"source loss": -source_loss, "loss gap": -loss_gap, "sdef": -gaps.delta_h, "gate share": late.share}
     rules |= {f"proxy {by}": by_proxy[by] for by in SCORES}
+    found = selections(family, family.start, family.order, rules, "accuracy")
+    for by, keep in product(SCORES, FRACTIONS):
+        found[f"proxy.{by}.gain@{keep}"] = found[f"accuracy.proxy {by}@{keep}"] - found[f"accuracy.random@{keep}"]
     everything, training = timed(family.trained, family.start, family.pool, family.order, config.steps)
     from_mean = family.trained(family.mean, family.pool, family.order, config.steps)
-    late = score(student, family.basis.only([f"blocks.{config.depth - 1}", "head"]), batches, losses)  # as the gate's
-    likeness = {"gate": transfer(late, exact).to_dict("index"), "proxy": transfer(by_proxy, exact).to_dict("index")}
-    likeness["sdef"] = {by: compare_rankings(-gaps.delta_h, rules[by]) for by in ("share", "loss gap")}
+    told = family.trained(family.start, family.pool.take(~family.wrong), family.order, config.steps)
+    pairs = {"gate": (late, exact), "proxy": (by_proxy, exact), "proxy, unflipped": (by_proxy, exact[~family.wrong])}
+    likeness = {name: transfer(*pair).loc[list(SCORES)].to_dict("index") for name, pair in pairs.items()}
+    likeness["sdef"] = {"share": compare_rankings(-gaps.delta_h, exact.share)}
+    likeness["sdef"]["loss gap"] = compare_rankings(-gaps.delta_h, -loss_gap)
     return {
-        **selections(family, family.start, family.order, rules, "accuracy"),
+        **found,
         **pd.json_normalize(likeness).iloc[0].to_dict(),
+        "accuracy.no junk": family.test(told),
         "accuracy.all data": family.test(everything),
         "accuracy.sources' mean@untrained": family.test(family.mean),
         "accuracy.sources' mean@trained": family.test(from_mean),
@@ -117,12 +125,14 @@ def _following(family: _Family) -> Iterator[dict[str, Any]]:
         scorer.refresh(first)
     for step in range(config.refreshes * config.every):
         if (age := step % config.every) in (0, config.every // 2, config.every - 1):
-            exact = score(model, basis, in_batches(pool), losses)
+            exact = score(model, basis, in_batches(family.unseen), losses)
             if age == 0:
                 stale = exact
-            for name, guess in {**{name: each.scores(pool) for name, each in scorers.items()}, "stale": stale}.items():
-                found = transfer(guess, exact).spearman
-                yield from ({"scorer": name, "by": by, "step": step, "age": age, "rho": found[by]} for by in SCORES)
+            guesses = {name: scorer.scores(family.unseen) for name, scorer in scorers.items()} | {"stale": stale}
+            rhos = {name: transfer(guess, exact).spearman for name, guess in guesses.items()}
+            rhos["loss"] = exact.corr("spearman").loss.abs()
+            for name, by in product(rhos, SCORES):
+                yield {"scorer": name, "by": by, "step": step, "age": age, "rho": rhos[name][by]}
         learner.train(pool, [batch := next(stream)], steps=1)
         for scorer in scorers.values():
             scorer.step(pool.take(batch[0]))

@@ -12,9 +12,10 @@ import torch
 from pydantic import PositiveFloat
 
 from ..digits.experiment import Digits, Setting
-from .plan import STRENGTHS
+from .plan import RANKS, STRENGTHS
 from ..shared.recording import timed
 from ..shared.trials.training import Learner
+from ..shared.zoo.mlp import accuracy
 from ...subspace import constrain, effective_rank
 from ...subspace.proposals.sser import spectral_penalty
 
@@ -38,12 +39,13 @@ def _trained(setting: Setting, strength: float, penalty: float = 0, target: str 
     if penalty:
         learner.optimiser.register_step_pre_hook(lambda *_: (penalty * spectral_penalty(matrices(target))).backward())
     model, seconds = timed(learner.train, setting.pool, setting.batches(setting.order), steps)
-    ranks = {each: effective_rank(matrices(each)[0]) for each in ("weights", "change")}
-    return {"accuracy": setting.test(model), "seconds": seconds, **ranks}
+    ranks = {each: effective_rank(matrices(each)[0]) for each in RANKS}
+    tests = {"accuracy": setting.test(model), "noisy": accuracy(model, setting.tests["ood"])}
+    return {**tests, **ranks, "seconds": seconds}
 
 
 def measure_spectra(config: Spectra) -> dict[str, Any]:
-    """The `sweep`: each run's `rank` and `accuracy` less those of the `plain` student, and its `cost` as a ratio."""
+    """The `sweep`: each run's ranks and accuracies less those of the `plain` student, and its `cost` as a ratio."""
     setting, sweep = Setting(config), []
     unpenalised = {strength: _trained(setting, strength) for strength in STRENGTHS}
     plain = unpenalised[0]
@@ -51,7 +53,7 @@ def measure_spectra(config: Spectra) -> dict[str, Any]:
         for target, penalties in {"weights": config.on_weights, "change": config.on_change}.items():
             for penalty in 0, *penalties:
                 run = _trained(setting, strength, penalty, target) if penalty else unpenalised[strength]
-                found = {"rank": run[target] - plain[target], "accuracy": run["accuracy"] - plain["accuracy"]}
+                found = {name: run[name] - plain[name] for name in (*RANKS, "accuracy", "noisy")}
                 found["cost"] = run["seconds"] / plain["seconds"]
                 sweep.append({"strength": strength, "target": target, "penalty": penalty, **found})
     return {"measures": {f"sser.plain.{name}": value for name, value in plain.items()}, "sweep": sweep}
