@@ -7,12 +7,12 @@ from commands import ROOT
 
 from uws_crop.figures.examples import line_cosines, lowest_scored
 from uws_crop.lab.sweeps.study import find_study, read_study
-from uws_crop.studies import cleaning, crop, proposals, text
+from uws_crop.studies import cleaning, crop, text
 from uws_crop.studies.cleaning.gates import by_rule
 from uws_crop.studies.crop.gates import holds, scalars
 from uws_crop.studies.crop.published import H2_MISSES, PUBLISHED
 from uws_crop.studies.digits import gates as digits
-from uws_crop.studies.proposals import scoreboard
+from uws_crop.studies.proposals.plan import Values
 from uws_crop.studies.shared.estimates import estimate, judge
 from uws_crop.studies.shared.tidying import Measures
 
@@ -132,13 +132,17 @@ def test_no_score_meets_the_goal_or_saves_time_in_any_of_ten_settings(score, riv
     assert said("Neither score did, in any of [ten settings]") and said("neither saved time")
 
 
-def test_the_one_proposal_that_is_kept_passes_a_gate_that_noise_passes():
-    records = survey("proposals").records
-    by_share, by_agreement = (scoreboard.fates(proposals.verdicts(records, by)) for by in ("share", "agreement"))
-    assert [name for name, fate in by_share.items() if not fate.startswith("killed")] == ["confidence"]
-    assert len(by_share) == 6 and by_agreement["proxy"] == "kept"
-    real, noise = (scoreboard.lookup(records)(f"confidence.{name}").mean() for name in ("passes", "noise_passes"))
-    assert noise >= real and "The sixth passes, but so does pure noise" in README
+def test_no_proposal_gains_from_the_subspace_but_share_finds_flips_across_tasks():
+    values = Values(survey("proposals").records)
+    with_and_without = [
+        ("accuracy.sdef", "accuracy.loss gap"),
+        ("accuracy.gate share", "accuracy.random"),
+        ("accuracy.proxy share", "accuracy.random"),
+        ("confidence.accuracy.weighted", "confidence.accuracy.all data"),
+    ]
+    assert all(judge(estimate(values(*pair))) == "unresolved" for pair in with_and_without)
+    assert said("none of those gains needed the subspace")
+    assert said(f"without the biases, its AUROC there was {values('confidence.auroc.plain').mean():.2f}")
 
 
 def test_the_cleaning_figures():

@@ -98,5 +98,5 @@ def test_proposals(monkeypatch, field):
 def test_a_study_that_has_only_begun_is_not_an_error(name):
     study, records = find_study(name), survey(name).records
     first = next(iter(records))
-    assert len(study.verdicts({})) <= len(study.verdicts({first: {0: records[first][0]}})) > 0
+    assert len(study.verdicts({})) <= len(study.verdicts({first: dict([min(records[first].items())])})) > 0
     assert pickle.loads(pickle.dumps(study.run)) is study.run  # a sweep sends it to its workers
