@@ -141,7 +141,8 @@ def test_no_proposal_gains_from_the_subspace_but_share_finds_flips_across_tasks(
         ("confidence.accuracy.weighted", "confidence.accuracy.all data"),
     ]
     assert all(judge(estimate(values(*pair))) == "unresolved" for pair in with_and_without)
-    assert said("none of those gains needed the subspace")
+    assert said("trained a better model, and did as well without the subspace")
+    assert judge(estimate(values("accuracy.sdef", "accuracy.all data"))) == "supported"
     assert said(f"without the biases, its AUROC there was {values('confidence.auroc.plain').mean():.2f}")
 
 

@@ -32,12 +32,20 @@ def test_sdef_is_the_loss_gap_and_the_untrained_mean_beats_every_rule():
     assert mean("sdef.loss gap.spearman") > 0.98 and mean("sdef.share.spearman") < 0.5
     assert all(abs(mean(f"accuracy.{rule}", "accuracy.no junk")) < 0.5 for rule in ("sdef", "loss gap", "source loss"))
     assert values.table.filter(regex="^accuracy").mean().idxmax() == "accuracy.sources' mean@untrained"
+    assert mean("accuracy.sources' mean@trained", "accuracy.sdef") < 0
 
 
 def test_only_agreement_carries_over_from_the_proxy():
     passes = plan.criteria(RECORDS).groupby("proposal").passes.all()
     assert passes["proxy, by agreement"] and not passes["proxy, by share"]
+    assert mean("accuracy.sdef", "accuracy.proxy agreement") > 0 > mean("cost.sdef", "cost.proxy")
     assert estimate(values("accuracy.proxy agreement", "accuracy.all data")).low > 0
+
+
+def test_the_authors_verdicts():
+    passes = plan.criteria(RECORDS).groupby("proposal").passes.all()
+    assert set(passes.index[passes]) == {"gate", "proxy, by agreement", "SSER, strength 0"}
+    assert mean("accuracy.gate share@0.6", "accuracy.random@0.6") < 0
 
 
 def test_the_amortised_scorer_drifts_only_while_the_exact_scores_do():
