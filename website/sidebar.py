@@ -7,7 +7,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 RESULTS = {
     "Crop": ["crop", "text", "long-spans", "orphans"],
-    "Subspace": ["cleaning", "digits", "models", "planted", "proposals"],
+    "Subspace": ["cleaning", "digits", "models", "planted", "proposals", "tasks"],
 }
 MANUAL = {
     "Start": ["docs/notebooks.md", "nbs/anchor*.ipynb"],

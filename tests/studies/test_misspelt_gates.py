@@ -8,7 +8,7 @@ from commands import ROOT
 
 from uws_crop.lab.errors import InputError
 from uws_crop.lab.sweeps.study import find_study, read_study
-from uws_crop.studies import crop, long_spans, orphans, shift, text
+from uws_crop.studies import crop, long_spans, orphans, shift, tasks, text
 from uws_crop.studies.crop import gates as crop_gates
 from uws_crop.studies.digits import gates as digits
 from uws_crop.studies.proposals import plan
@@ -27,6 +27,7 @@ STUDIES = [
     "vision",
     "shift",
     "diverse",
+    "tasks",
     "orphans",
     "cleaning",
 ]
@@ -92,6 +93,12 @@ def test_orphans(monkeypatch, field):
 def test_proposals(monkeypatch, field):
     monkeypatch.setattr(plan, "PRIMARY", [plan.PRIMARY[0]._replace(**{field: "typo"})])
     refused("proposals", "typo")
+
+
+@pytest.mark.parametrize("field", ["method", "rival"])
+def test_tasks(monkeypatch, field):
+    monkeypatch.setattr(tasks, "PRIMARY", [tasks.PRIMARY[0]._replace(**{field: "typo"})])
+    refused("tasks", "new mix/typo")
 
 
 @pytest.mark.parametrize("name", STUDIES)

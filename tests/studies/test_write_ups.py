@@ -36,6 +36,7 @@ def unclear(difference):
         ("fragments", "control-s0.json"),
         ("planted", "feature-s0.json"),
         ("digits", "flipped-s0.json"),
+        ("tasks", "minilm-s0.json"),
     ],
 )
 def test_a_page_draws_from_any_part_of_a_readers_records_and_leaves_our_reading_out(tmp_path, name, chosen):
