@@ -34,8 +34,9 @@ def test_coefficients_win_on_a_new_mix_while_examples_are_few():
     numbers = [MIX[f"numbers/8/{name}"] for name in ("model", "feature", "mean + LoRA of rank 1", "mean + LoRA")]
     assert numbers == [16, 256, 3 * 256, 6144]
     assert tasks.level(MEASURES, "new mix", "accuracy/8/model", "accuracy/8/mean + LoRA").low > 0
-    assert MIX["accuracy/8/model"] > MIX["accuracy/80/mean + LoRA"]
-    assert all(MIX["accuracy/80/model"] - MIX[f"accuracy/80/mean + {name}"] < 1.05 for name in ("LoRA", "head"))
+    for ours, rival in (8, "LoRA"), (80, "LoRA"), (80, "head"):
+        lead = tasks.level(MEASURES, "new mix", f"accuracy/{ours}/model", f"accuracy/80/mean + {rival}")
+        assert lead.low < 0 < lead.high
     assert MIX["untrained/mean"] > (MIX["untrained/pretrained"] + MIX["accuracy/8/model"]) / 2
 
 
@@ -49,6 +50,7 @@ def test_coefficients_lose_on_new_topics_but_not_to_the_thinnest_adapter():
 def test_share_needs_a_model_basis_and_known_topics_and_still_gains_nothing():
     plain, centred = (MIX[[f"auroc/start/{n}/{name}" for n in SOURCES]] for name in ("model", "model, centred"))
     assert plain.is_monotonic_increasing and abs(plain.to_numpy() - centred.to_numpy()).max() < 0.01
+    assert abs(MIX["auroc/start/50/model"] - MIX["auroc/start/50/loss"]) < 0.02
     assert (MIX.filter(regex=r"auroc.*\d/feature") - 0.5).abs().max() < 0.02
     assert (NEW.filter(regex=r"auroc.*\d/(model|feature)") - 0.5).abs().max() < 0.04
     assert MIX["kept/model"] <= MIX["kept/all data"] < min(MIX["kept/loss"], MIX["kept/agreement"])
@@ -62,7 +64,7 @@ def test_the_basis_holds_little_of_an_adapter_for_new_topics():
 
 def test_the_figures_that_other_pages_quote():
     readme, landing, manual = ((ROOT / page).read_text() for page in ("README.md", "index.qmd", "docs/subspace.md"))
-    lead = tasks.level(MEASURES, "new mix", "accuracy/8/model", "accuracy/8/mean + LoRA")
+    lead = tasks.level(MEASURES, "new mix", "accuracy/8/model", "accuracy/8/mean + head")
     assert all(f"by {lead:.1f} points" in page for page in (readme, landing, manual))
     assert f"AUROC of {MIX['auroc/start/50/model']:.2f}, against the loss's {MIX['auroc/warm/50/loss']:.2f}" in manual
     assert f"{MIX['auroc/start/50/agreement']:.2f} on a new mix" in manual

@@ -64,5 +64,7 @@ def verdicts(records: Records) -> pd.DataFrame:
     for novelty, claim, method, rival, margin, predicted in PRIMARY:
         lead = level(measures, novelty, method, rival)
         allowed = Estimate(lead.mean + margin, lead.low + margin, lead.high + margin, lead.n)
-        rows.append((novelty, claim, predicted, f"{lead:+.2f}", judge(allowed)))
+        rows.append(
+            (novelty, claim, predicted, f"{lead:+.3f}" if "auroc" in method else f"{lead:+.1f}", judge(allowed))
+        )
     return pd.DataFrame(rows, columns=["task", "claim", "predicted", "lead", "verdict"])

@@ -46,7 +46,7 @@ class Sorter(nn.Module):
 @torch.no_grad()
 def first_token(bert: Any, **inputs: Tensor) -> Tensor:
     """What the last attention gathered for the first token, and the residual stream there: [text, 2, width]."""
-    seen = []
+    seen: list[Tensor] = []
     last = bert.encoder.layer[-1].attention.output
     with last.register_forward_pre_hook(lambda _, given: seen.extend(each[:, 0] for each in given)):
         bert(**inputs)
