@@ -6,7 +6,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 
 RESULTS = {
-    "Crop": ["crop", "text", "long-spans", "orphans"],
+    "Crop": ["crop", "first-operand", "red", "in-context", "text", "long-spans", "orphans"],
     "Subspace": ["cleaning", "digits", "models", "planted", "proposals", "tasks"],
 }
 MANUAL = {

@@ -17,6 +17,9 @@ from uws_crop.studies.shared.trials.claims import all_but
 
 STUDIES = [
     "crop",
+    "first-operand",
+    "red",
+    "in-context",
     "long-spans",
     "text",
     "fragments",

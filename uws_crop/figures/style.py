@@ -51,7 +51,7 @@ _NAMES = {
     BLUE: ["whole", "opening", "share", "filtering"],
     SKY: ["half", "enough", "constraint"],
     ORANGE: ["scaled", "loss", "low loss", "high loss"],
-    GREEN: ["knowable", "no junk", "source_loss", "low source loss"],
+    GREEN: ["knowable", "oracle", "no junk", "source_loss", "low source loss"],
     PURPLE: ["cut", "grad_norm", "low gradient norm", "high gradient norm"],
     "#5B3F9E": ["importance sampling"],
 }
