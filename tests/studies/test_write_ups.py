@@ -32,6 +32,9 @@ def unclear(difference):
     [
         ("crop", "*.json"),
         ("crop", "whole-s0.json"),
+        ("first-operand", "end-cut-s5.json"),
+        ("red", "whole-s0.json"),
+        ("in-context", "half-s0.json"),
         ("long-spans", "enough-opening-s0.json"),
         ("fragments", "control-s0.json"),
         ("planted", "feature-s0.json"),
