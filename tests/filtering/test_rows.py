@@ -73,7 +73,7 @@ def test_the_same_texts(tmp_path, name):
         ("a.csv", b"body\nHello\ntext\nBye\n", "no column `text`; it has `body`"),
         ("a.csv", b"text\nDear Sir,\n", "line 2 has 2 cells"),
         ("a.tsv", b'text\tid\n"Good.\t1\nDull.\t2\nGo."\t3\n', "line 2 opens a quotation that closes on line 4"),
-        ("a.csv.gz", gzip.compress(PLAIN.encode())[:-12], "Cannot read"),
+        ("a.csv.gz", gzip.compress(PLAIN.encode(), mtime=0)[:-12], "Cannot read"),
         ("a.json", b'[{"text": "a"}, {"text": "b', "not one JSON array"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "not one JSON array"),
         ("a.json", b'{"rows": [{"text": "a"}]}', "no column `text`; it has `rows`"),
