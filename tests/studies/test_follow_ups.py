@@ -36,7 +36,8 @@ def records(study, name):
 def test_in_context_the_task_was_learnt_and_the_anchor_did_not_land():
     ours = Measures(records(in_context, "in-context"), in_context.arms, in_context.scalars)
     margin = {arm: ours.seeds("op_margin", arm) for arm in in_context.arms}
-    assert ours.seeds("skill", "control").min() > 0.7
+    assert ours.seeds("skill", "control").min() > 0.7 and not in_context.readable(ours)
+    assert ours.seeds("skill", "whole").astype(float).idxmin() == margin["whole"].astype(float).idxmin() == 0
     assert [arm for arm in margin if margin[arm].min() >= 0.1] == ["oracle"]
     assert max(margin["all"].max(), margin["half"].max()) < 0.06 and (margin["whole"] < 0.03).sum() == 1
     assert all(ours.gap("skill", arm).low < -0.05 < ours.gap("skill", arm).high for arm in ("all", "whole", "half"))

@@ -108,7 +108,7 @@ IMAGES = gzip.compress(struct.pack(">4I", 0x803, 2, 1, 1) + bytes(2))
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"<html>", IMAGES[:-9], gzip.compress(gzip.decompress(IMAGES)[:-1]), IMAGES],
+    [b"", b"<html>", IMAGES[:-9], gzip.compress(gzip.decompress(IMAGES)[:-1], mtime=0), IMAGES],
     ids=["empty", "a page", "cut after zipping", "cut before zipping", "fewer than the labels"],
 )
 def test_damaged_fashion_files_are_refused(content, tmp_path):
