@@ -9,7 +9,7 @@ from uws_crop.lab.records import read_record
 from uws_crop.lab.sweeps.study import read_study
 from uws_crop.policies import weigh
 from uws_crop.sampler import sample
-from uws_crop.studies import crop, first_operand, in_context
+from uws_crop.studies import crop, first_operand, in_context, red
 from uws_crop.studies.shared.tidying import Measures
 from uws_crop.testbed.grammars import find_grammar
 from uws_crop.testbed.grammars.contexts import posterior
@@ -70,3 +70,18 @@ def test_ten_seeds_call_the_direction_and_the_halving_but_not_h1():
     a, b = long.var(ddof=1) / 10, short.var(ddof=1) / 5
     low = long.mean() - short.mean() - t.ppf(0.975, (a + b) ** 2 / (a**2 / 9 + b**2 / 4)) * np.sqrt(a + b)
     assert low > 0 and first_operand.halving(pooled).low == pytest.approx(low)
+
+
+def test_red_the_readout_carries_about_half_of_what_whole_leaves():
+    found = records(red, "red")
+    ours, verdict = Measures(found, red.arms), red.verdicts(found).verdict
+    assert ours.seeds("red_margin", "whole").min() > 0.2 and ours.seeds("lean", "whole").min() > 0.05
+    assert all(ours.gap("red_margin", arm, "whole").mean > -0.02 for arm in ("whole-tied", "whole-mask"))
+    assert list(verdict.index[verdict == "unresolved"]) == ["R4", "R6", "R7", "R10"]
+    assert list(verdict.index[verdict == "not met"]) == ["R8", "R13"]
+    lean = {arm: ours.level("lean", arm) for arm in red.arms}
+    assert (
+        0.4 < lean["whole"].mean / lean["all"].mean < 0.6 and 0.4 < lean["whole-tied"].mean / lean["whole"].mean < 0.6
+    )
+    assert all(lean[arm].low > theirs for arm, theirs in red.PUBLISHED["lean"].items())
+    assert ours.level("unearned_lean", "whole-tied").low < 0
