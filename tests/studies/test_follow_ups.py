@@ -84,4 +84,6 @@ def test_red_the_readout_carries_about_half_of_what_whole_leaves():
         0.4 < lean["whole"].mean / lean["all"].mean < 0.6 and 0.4 < lean["whole-tied"].mean / lean["whole"].mean < 0.6
     )
     assert all(lean[arm].low > theirs for arm, theirs in red.PUBLISHED["lean"].items())
-    assert ours.level("unearned_lean", "whole-tied").low < 0
+    assert ours.seeds("unearned_lean", "whole-tied").min() > 0
+    left = ours.level("lean_in_context", "whole-tied").mean / ours.level("lean_in_context", "whole").mean
+    assert left == pytest.approx(2 / 3, abs=0.05)
