@@ -23,10 +23,7 @@ arms = {
     "whole-tied": _red.but(policy="whole", tied=True),
     "whole-mask": _red.but(policy="whole", newline_mask=True),
 }
-PUBLISHED = {
-    "lean": {"all": 0.23, "whole": 0.17, "cut-only": 0.08},
-    "second_operand_lean": {"all": 0.12, "whole": 0.04, "cut-only": 0.13},
-}
+PUBLISHED = {"lean": {"all": 0.23, "whole": 0.17, "cut-only": 0.08}}
 
 # %% ../../nbs/lib/studies/red.ipynb #3187ff5e
 GATES = {
